@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from attnlayers import available_backends
 
-from . import first_call, int8, layer_grid, models, rivals, rivals_report, scaling, sparse, sparse_report
+from . import first_call, generations, int8, layer_grid, models, rivals, rivals_report, scaling, sparse, sparse_report
 from .timing import machine_name
 from .workloads import WORKLOADS, Workload
 
@@ -37,6 +37,7 @@ def _workload_section(name: str, workload: Workload, backend: str | None, brief:
 def _sections(device: str, backend: str | None = None, brief: bool = False) -> dict[str, Section]:
     return {
         **{name: _workload_section(name, workload, backend, brief) for name, workload in WORKLOADS.items()},
+        "generations": Section("cuda", generations.measure, generations.text),
         "layer": Section(device, partial(layer_grid.measure, device), layer_grid.text, layer_grid.plot),
         "scaling": Section(device, partial(scaling.measure, device), scaling.text),
         "first-call": Section("cuda", first_call.measure, first_call.text),

@@ -21,6 +21,18 @@ PEERS = (*KERNELS, "default")  # the last leaves the choice to torch
 Results = tuple[Tensor, ...]  # the output, then any gradients
 
 
+def textbook_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, *, causal: bool
+) -> Tensor:
+    """For one head, in the inputs' dtype."""
+    scores = query @ key.T * query.shape[1] ** -0.5
+    if bias is not None:
+        scores = scores + bias
+    if causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    return scores.softmax(-1) @ value
+
+
 class Problem:
     def __init__(self, case: Case, device: str) -> None:
         def random(*shape: int) -> Tensor:
@@ -99,10 +111,7 @@ class Problem:
         q_len, k_len = self.lengths[index]
         leaves = [tensor[index, index].cpu().double().requires_grad_(self.case.backward) for tensor in self.inputs]
         query, key, value, *bias = leaves
-        scores = query[:q_len] @ key[:k_len].T * self.case.head_dim**-0.5 + sum(bias)
-        if self.case.causal:
-            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-        out = scores.softmax(-1) @ value[:k_len]
+        out = textbook_attention(query[:q_len], key[:k_len], value[:k_len], *bias, causal=self.case.causal)
         grad_out = self.grad_out[index, index].cpu().double()
         gradients = torch.autograd.grad(out, leaves, grad_out) if self.case.backward else ()
         return out.detach(), *gradients
