@@ -6,14 +6,14 @@ from torch import nn
 
 from ..backends import UnsupportedError
 from ..layers import MultiHeadAttention
-from ..layers._switch import attention_layers, is_attention_layer
+from ..layers._switch import Switchable, attention_layers
 
 
 def check_model(model: nn.Module, kind: str, refusals: Callable[[nn.Module], list[str]]) -> None:
-    attention_layers(model)
+    attention_layers(model)  # raises if there are none
     found: dict[str, list[str]] = {}
     for name, module in model.named_modules():
-        if is_attention_layer(module) and not isinstance(module, MultiHeadAttention):
+        if isinstance(module, Switchable) and not isinstance(module, MultiHeadAttention):
             reasons = ["only attnlayers' own layers can be, not converted ones or attnlayers.interop's"]
         else:
             reasons = refusals(module)

@@ -7,7 +7,7 @@ from torch import nn
 from .._checks import describe
 from ..backends import UnsupportedError
 from ..backends._registry import check_backend_name
-from ..layers._switch import is_attention_layer, set_backend
+from ..layers._switch import Switchable, set_backend
 from ._conformer import NemoConformer
 from ._family import Converted, Family
 from ._nemo_transformer import NemoTransformer
@@ -29,7 +29,7 @@ def convert(model: Model, backend: str = "auto") -> Model:
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
     check_backend_name(backend)
     found = _convertible_modules(model)
-    holds_ours = any(map(is_attention_layer, model.modules()))
+    holds_ours = any(isinstance(module, Switchable) for module in model.modules())
     if not found and not holds_ours:
         raise UnsupportedError(f"this {type(model).__name__} holds no torch.nn, NeMo or transformers attention")
     if holds_ours:
@@ -45,7 +45,7 @@ def _convertible_modules(model: nn.Module) -> dict[Family, list[nn.Module]]:
     found: dict[Family, list[nn.Module]] = {}
     refused: dict[tuple[str, str], list[str]] = {}
     for name, module in model.named_modules():
-        if isinstance(module, Converted) or is_attention_layer(module):
+        if isinstance(module, (Converted, Switchable)):
             continue
         if family := next((family for family in _FAMILIES if family.recognises(module)), None):
             found.setdefault(family, []).append(module)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, dropout_rate, integer
-from ..backends._registry import check_backend_name
-from ..functional import _attention_weights, attention
+from ..functional import _attention_weights
 from ..masks import Mask, Packed
 from ..masks._base import as_mask
 from ..masks._cached import query_offset
@@ -15,11 +14,12 @@ from ._arguments import check_sequences, epsilon, flag
 from ._cache import KVCache, as_one_step
 from ._cache_step import Step
 from ._rotary import Positions, RotaryEmbedding
+from ._switch import Switchable
 
 _Inputs = tuple[Tensor, Tensor, Tensor]
 
 
-class MultiHeadAttention(nn.Module):
+class MultiHeadAttention(Switchable):
     """Self- or cross-attention over (B, T, E) inputs, with the projections `q_proj`, `k_proj`, `v_proj`, `out_proj`.
 
     Args:
@@ -34,9 +34,6 @@ class MultiHeadAttention(nn.Module):
         qk_norm: whether each query and key head passes through an RMSNorm, `q_norm` or `k_norm`, with `qk_norm_eps`.
         backend: "auto", or the backend that must run every call.
     """
-
-    # `compare_backends` replaces this on its float64 copy, to bound the reference's memory.
-    _attention = staticmethod(attention)
 
     def __init__(
         self,
@@ -82,15 +79,6 @@ class MultiHeadAttention(nn.Module):
         if rotary is not None and rotary.dim > self.head_dim:
             raise ValueError(f"rotary's dim must be at most the head dim, {self.head_dim}, got {rotary.dim}")
         self.rotary = rotary
-
-    @property
-    def backend(self) -> str:
-        """The backend's name. Assign to it to switch."""
-        return self._backend
-
-    @backend.setter
-    def backend(self, name: str) -> None:
-        self._backend = check_backend_name(name)
 
     def forward(
         self,

@@ -69,7 +69,7 @@ def compare_backends(module: nn.Module, /, *args: Any, **kwargs: Any) -> Compari
     The calls run in eval mode without gradients, on deep copies, so the module, its inputs and torch's random state
     stay as they were. An accelerator's peak memory statistics are reset.
     """
-    attention_layers(module)
+    attention_layers(module)  # raises if there are none
     call = (module, args, kwargs)
     exact, note = _reference(call)
     return Comparison(rows=tuple(_row(call, name, exact) for name in [*BACKENDS, "auto"]), note=note)

@@ -1,17 +1,14 @@
 """One backend for all the attention layers inside a module."""
 
-from typing import TypeGuard
-
 from torch import nn
 
 from .._checks import describe
 from ..backends._registry import check_backend_name
 from ..functional import attention
-from ._attention import MultiHeadAttention
 
 
 class Switchable(nn.Module):
-    """Base of attention modules that are no `MultiHeadAttention`, such as converted ones. It needs no `__init__`."""
+    """Base of every attention layer. It needs no `__init__`, since that of a converted module never runs again."""
 
     _backend = "auto"
     # `compare_backends` replaces this on its float64 copy, to bound the reference's memory.
@@ -30,14 +27,10 @@ class Switchable(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), f"backend={self.backend!r}"]))
 
 
-def is_attention_layer(module: nn.Module) -> TypeGuard[MultiHeadAttention | Switchable]:
-    return isinstance(module, (MultiHeadAttention, Switchable))
-
-
-def attention_layers(model: nn.Module) -> list[MultiHeadAttention | Switchable]:
+def attention_layers(model: nn.Module) -> list[Switchable]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {describe(model)}")
-    layers = [module for module in model.modules() if is_attention_layer(module)]
+    layers = [module for module in model.modules() if isinstance(module, Switchable)]
     if not layers:
         raise ValueError(
             f"this {type(model).__name__} holds no attnlayers layer, so it has no backend to switch; "
