@@ -6,7 +6,7 @@ from torch import Tensor
 from ._base import Dense, Mask
 from ._lengths import Padding
 from ._lowered import Extent, LoweredMask, Span
-from ._positions import Causal, Chunked, Window
+from ._positions import Chunked, Positional
 
 
 class CacheSlots(Mask):
@@ -60,7 +60,7 @@ class CacheSlots(Mask):
             return LoweredMask()
         if isinstance(part, (Padding, Dense)):
             return part._lower(extent)
-        if not isinstance(part, (Causal, Window, Chunked)):
+        if not isinstance(part, Positional):
             raise ValueError(
                 f"a {type(part).__name__} mask cannot be used with cache=, which takes Causal, Window, Chunked, "
                 "Padding and bool tensors"
@@ -81,16 +81,9 @@ class CacheSlots(Mask):
         return "<the filled slots of a KVCache>"
 
 
-def _look_back(mask: Mask) -> int | None:
-    if isinstance(mask, Window):
-        return mask.left
-    if isinstance(mask, Chunked) and mask.left_chunks is not None:
-        return (mask.left_chunks + 1) * mask.size - 1
-    return None
-
-
 def _check_history(parts: list[Mask], history: int) -> None:
-    limits = [limit for limit in map(_look_back, parts) if limit is not None]
+    reaches = [part._reach() for part in parts if isinstance(part, Positional)]
+    limits = [behind for behind, _ in reaches if behind is not None]
     if not limits:
         raise ValueError(
             "a rolling cache forgets old tokens, so the mask must hide them: "

@@ -8,7 +8,7 @@ from ._base import Mask
 from ._cached import query_offset
 from ._layout import Layout, lower_layouts
 from ._lowered import Extent, LoweredMask, Span
-from ._positions import Causal, Chunked, Window
+from ._positions import positional_parts
 
 
 class Lowered(Mask):
@@ -24,10 +24,10 @@ class Lowered(Mask):
 def visible_diagonals(mask: Mask | Tensor | None, q_len: int, k_len: int) -> tuple[int, int]:
     """Bounds on j - i over what the mask shows, from what the host knows. They cross if it shows nothing."""
     lowest, highest = 1 - q_len, k_len - 1
-    for part in _positional_parts(mask):
+    for part in positional_parts(mask):
         offset = query_offset(mask, q_len, k_len) if part.offset is None else part.offset
         if not isinstance(offset, Tensor):
-            behind, ahead = _reach(part)
+            behind, ahead = part._reach()
             lowest = lowest if behind is None else torch.sym_max(lowest, offset - behind)
             highest = highest if ahead is None else torch.sym_min(highest, offset + ahead)
     return lowest, highest
@@ -35,23 +35,12 @@ def visible_diagonals(mask: Mask | Tensor | None, q_len: int, k_len: int) -> tup
 
 def visible_distances(mask: Mask | Tensor | None, behind: int, ahead: int) -> tuple[int, int]:
     """Narrows how far a query may see behind and ahead of its own position, wherever that is."""
-    for part in _positional_parts(mask):
+    for part in positional_parts(mask):
         if part.offset is None:
-            left, right = _reach(part)
+            left, right = part._reach()
             behind = behind if left is None else torch.sym_min(behind, left)
             ahead = ahead if right is None else torch.sym_min(ahead, right)
     return behind, ahead
-
-
-def _positional_parts(mask: Mask | Tensor | None) -> list[Causal | Window | Chunked]:
-    parts = mask._parts() if isinstance(mask, Mask) else []
-    return [part for part in parts if isinstance(part, (Causal, Window, Chunked))]
-
-
-def _reach(mask: Causal | Window | Chunked) -> tuple[int | None, int | None]:
-    if isinstance(mask, Chunked):
-        return None if mask.left_chunks is None else (mask.left_chunks + 1) * mask.size - 1, mask.size - 1
-    return (mask.left, mask.right) if isinstance(mask, Window) else (None, 0)
 
 
 def cropped_plane(plane: Tensor, rows: slice, keys: slice) -> Tensor:

@@ -39,24 +39,41 @@ def _positions(offset: int | Tensor | None, extent: Extent) -> Tensor:
     return row + _shift(offset, extent)
 
 
-def _lower_window(left: int | None, right: int | None, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
-    if isinstance(offset, Tensor):
-        position = _positions(offset, extent)
-        start = None if left is None else position - min(left, _FAR)
-        end = None if right is None else position + (min(right, _FAR) + 1)
-        return LoweredMask(rows=Span(start, end))
-    shift = _shift(offset, extent)
+class Positional(Mask):
+    """Base of the masks that go by position. Unless `_lower_at` is overridden, a query sees all within its reach."""
 
-    def clamped(diagonal: int) -> int:
-        return max(-extent.q_len, min(diagonal, extent.k_len))
+    offset: int | Tensor | None
 
-    return LoweredMask(
-        None if left is None else clamped(shift - min(left, _FAR)),
-        None if right is None else clamped(shift + min(right, _FAR)),
-    )
+    def _reach(self) -> tuple[int | None, int | None]:
+        """The furthest that any query sees behind and ahead of its position. None is unlimited."""
+        raise NotImplementedError
+
+    def _lower(self, extent: Extent) -> LoweredMask:
+        return self._lower_at(self.offset, extent)
+
+    def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
+        left, right = self._reach()
+        if isinstance(offset, Tensor):
+            position = _positions(offset, extent)
+            start = None if left is None else position - min(left, _FAR)
+            end = None if right is None else position + (min(right, _FAR) + 1)
+            return LoweredMask(rows=Span(start, end))
+        shift = _shift(offset, extent)
+
+        def clamped(diagonal: int) -> int:
+            return max(-extent.q_len, min(diagonal, extent.k_len))
+
+        return LoweredMask(
+            None if left is None else clamped(shift - min(left, _FAR)),
+            None if right is None else clamped(shift + min(right, _FAR)),
+        )
 
 
-class Causal(Mask):
+def positional_parts(mask: Mask | Tensor | None) -> list[Positional]:
+    return [part for part in mask._parts() if isinstance(part, Positional)] if isinstance(mask, Mask) else []
+
+
+class Causal(Positional):
     """Query i sees key j when j <= i + offset.
 
     `offset=None` is Tk - Tq, so the last query sees every key; 0 is top-left; a (B,) tensor gives each sample its own.
@@ -65,14 +82,11 @@ class Causal(Mask):
     def __init__(self, offset: Offset = None) -> None:
         self.offset = _checked_offset(offset)
 
-    def _lower(self, extent: Extent) -> LoweredMask:
-        return self._lower_at(self.offset, extent)
-
-    def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
-        return _lower_window(None, 0, offset, extent)
+    def _reach(self) -> tuple[int | None, int | None]:
+        return None, 0
 
 
-class Window(Mask):
+class Window(Positional):
     """The query at p = i + offset sees keys p - left to p + right, both included. None is unlimited."""
 
     def __init__(self, left: int | None, right: int | None, offset: Offset = None) -> None:
@@ -80,14 +94,11 @@ class Window(Mask):
         self.right = _checked_distance("right", right)
         self.offset = _checked_offset(offset)
 
-    def _lower(self, extent: Extent) -> LoweredMask:
-        return self._lower_at(self.offset, extent)
-
-    def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
-        return _lower_window(self.left, self.right, offset, extent)
+    def _reach(self) -> tuple[int | None, int | None]:
+        return self.left, self.right
 
 
-class Chunked(Mask):
+class Chunked(Positional):
     """The query at p = i + offset sees its own chunk of `size` keys and the `left_chunks` before it (None: all)."""
 
     def __init__(self, size: int, left_chunks: int | None = None, offset: Offset = None) -> None:
@@ -95,8 +106,8 @@ class Chunked(Mask):
         self.left_chunks = _checked_distance("left_chunks", left_chunks)
         self.offset = _checked_offset(offset)
 
-    def _lower(self, extent: Extent) -> LoweredMask:
-        return self._lower_at(self.offset, extent)
+    def _reach(self) -> tuple[int | None, int | None]:
+        return None if self.left_chunks is None else (self.left_chunks + 1) * self.size - 1, self.size - 1
 
     def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
         size = min(self.size, _FAR)

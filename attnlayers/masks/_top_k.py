@@ -8,7 +8,7 @@ from .._checks import describe
 from ..kernels.block_lists import ceil_div, coarsened
 from ._base import Mask
 from ._lowered import Extent, LoweredMask
-from ._positions import Causal, Chunked, Window
+from ._positions import positional_parts
 
 
 def top_k_layout(query: Tensor, key: Tensor, count: int, block_shape: tuple[int, int], mask: Mask | None) -> Tensor:
@@ -29,7 +29,8 @@ def top_k_layout(query: Tensor, key: Tensor, count: int, block_shape: tuple[int,
     reachable = ((block_start + columns > first) & (block_start < last))[:, None]
     required = _nearest_blocks(lowered, start, end, q_len, k_len, columns)
     pooled_rows = is_live
-    if mask is not None and any(_hides_the_future(part) for part in mask._parts()):
+    hides_the_future = any(part._reach()[1] is not None for part in positional_parts(mask))
+    if hides_the_future:
         # The rows of a block share one choice, so it may depend only on what the first of them knows.
         pooled_rows = is_live & (is_live.cumsum(2) == 1)
         required = required | (block_start + columns >= (end * pooled_rows).sum(2, keepdim=True))
@@ -57,10 +58,6 @@ def _check_heads(query: Tensor, key: Tensor) -> None:
         raise ValueError(f"key must be ({batch}, a divisor of {heads}, length, {head_dim}), got {tuple(key.shape)}")
     if key.device != query.device:
         raise ValueError(f"key must be on the query's device, {query.device}, got {key.device}")
-
-
-def _hides_the_future(mask: Mask) -> bool:
-    return isinstance(mask, (Causal, Chunked)) or (isinstance(mask, Window) and mask.right is not None)
 
 
 def _grids(mask: LoweredMask) -> list[tuple[Tensor, int, int]]:
