@@ -2,14 +2,13 @@
 
 import dataclasses
 
-import torch
 from torch import Tensor
 
 from .._validation import checked_call
 from ..backends import AttentionCall
 from ..backends._registry import BACKENDS
 from ..masks import Mask
-from ..masks._lowered import Span
+from ..masks._cropped import cropped, cropped_plane
 
 _SCORES_AT_ONCE = 2**23  # 64 MiB in float64, of which naive holds about four
 
@@ -38,22 +37,7 @@ def attention_by_rows(
 
 
 def _restricted(call: AttentionCall, rows: slice) -> AttentionCall:
-    def plane_rows(plane: Tensor | None) -> Tensor | None:
-        return plane if plane is None or plane.shape[2] == 1 else plane[:, :, rows]
-
-    mask = call._mask
-    dense, blocks = plane_rows(mask.dense), mask.blocks
-    if blocks is not None:
-        block_row = torch.arange(rows.start, rows.stop, device=call.query.device) // blocks.rows
-        block_column = torch.arange(call.key.shape[2], device=call.query.device) // blocks.columns
-        in_blocks = blocks.layout.index_select(2, block_row).index_select(3, block_column)
-        dense = in_blocks if dense is None else dense & in_blocks
-    mask = mask._replace(
-        min_diagonal=None if mask.min_diagonal is None else mask.min_diagonal + rows.start,
-        max_diagonal=None if mask.max_diagonal is None else mask.max_diagonal + rows.start,
-        queries=Span(*(None if bound is None else bound - rows.start for bound in mask.queries)),
-        rows=Span(*(None if bound is None else bound[:, rows] for bound in mask.rows)),
-        blocks=None,
-        dense=dense,
-    )
-    return dataclasses.replace(call, query=call.query[:, :, rows], bias=plane_rows(call.bias), _mask=mask)
+    keys = slice(0, call.key.shape[2])
+    bias = None if call.bias is None else cropped_plane(call.bias, rows, keys)
+    mask = cropped(call._mask, rows, keys).lowered
+    return dataclasses.replace(call, query=call.query[:, :, rows], bias=bias, _mask=mask)
