@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from .._checks import describe, integer, is_exporting
 from ..masks import Mask
 from ..masks._indices import index_vector, is_readable
+from ..masks._modes import is_capturing
 from ._arguments import flag
-from ._cache_room import counts_after, is_capturing
+from ._cache_room import counts_after
 from ._cache_step import Step, Track, paddings_in, query_paddings, real_tokens, stored
 
 Result = TypeVar("Result")

@@ -7,10 +7,7 @@ loses the error.
 import torch
 from torch import Tensor
 
-
-def is_capturing(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return kind in ("cuda", "npu") and torch.get_device_module(kind).is_current_stream_capturing()
+from ..masks._modes import is_capturing
 
 
 def counts_after(counts: Tensor, added: Tensor | int, capacity: int) -> Tensor:

@@ -11,8 +11,8 @@ from ..masks import Mask, Padding
 from ..masks._base import Dense, as_mask
 from ..masks._cached import CacheSlots
 from ..masks._indices import is_readable
-from ..masks._layout import _outside_inference_mode
 from ..masks._lowered import Extent, LoweredMask, Span
+from ..masks._modes import outside_inference_mode
 from ._cache_room import reserve
 from ._rotary import Positions
 
@@ -21,7 +21,7 @@ Pair = tuple[Tensor, Tensor]
 
 def lasting_zeros(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """Zeros that can be written to both inside and outside inference mode."""
-    with _outside_inference_mode():
+    with outside_inference_mode():
         return torch.zeros(shape, dtype=dtype or like.dtype, device=like.device)
 
 
@@ -57,7 +57,7 @@ class Track:
 
     def __init__(self, x: Tensor) -> None:
         self.lengths = lasting_zeros(x, (x.shape[0],), torch.int64)
-        with _outside_inference_mode():
+        with outside_inference_mode():
             self.counts = torch.zeros(x.shape[0], dtype=torch.int64, device="cpu")  # never below the lengths
         self.buffers: dict[nn.Module, Pair] = {}
         self.memories: dict[nn.Module, Memory] = {}

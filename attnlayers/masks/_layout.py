@@ -1,6 +1,5 @@
 """A block layout, and the lists made from it: once for each device and each set of layouts that it is joined with."""
 
-import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -12,13 +11,7 @@ from torch import Tensor
 from ..kernels.block_lists import GRAIN, Blocks, ceil_div, list_blocks, listed_size
 from ._indices import to_device
 from ._lowered import Extent
-
-
-def _outside_inference_mode() -> contextlib.AbstractContextManager:
-    """What a mask keeps may later be saved for backward, which refuses inference tensors."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return contextlib.nullcontext()
-    return torch.inference_mode(False)
+from ._modes import is_capturing, outside_inference_mode
 
 
 class Layout:
@@ -28,7 +21,7 @@ class Layout:
         self.rows, self.columns = rows, columns
         # These lists do not depend on the lengths. Made now, they are plain inputs of a compiled or captured graph.
         self.listed: Blocks | None = None
-        with _outside_inference_mode():
+        with outside_inference_mode():
             self.visible = visible.clone(memory_format=torch.contiguous_format)
             if rows % GRAIN == 0 and columns % GRAIN == 0:
                 self.listed = list_blocks(self.visible, rows, columns)
@@ -79,7 +72,7 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
     sides = ((extent.q_len, rows), (extent.k_len, columns))
     key = (extent.device, *((ceil_div(length, size), ceil_div(length, listed_size(size))) for length, size in sides))
     if (blocks := cache.blocks.get(key)) is None:
-        with _outside_inference_mode():
+        with outside_inference_mode():
             blocks = _merged(layouts, rows, columns, extent)
         if _holds_values(blocks.by_query.counts):
             cache.blocks[key] = blocks
@@ -111,7 +104,4 @@ def _merged(layouts: Sequence[Layout], rows: int, columns: int, extent: Extent) 
 
 def _holds_values(tensor: Tensor) -> bool:
     """Not so for a tracer's stand-in, nor for the result of a kernel that was captured instead of run."""
-    if type(tensor) is not Tensor:
-        return False
-    kind = tensor.device.type
-    return kind not in ("cuda", "npu") or not torch.get_device_module(kind).is_current_stream_capturing()
+    return type(tensor) is Tensor and not is_capturing(tensor)
