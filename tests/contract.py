@@ -11,6 +11,9 @@ from attnlayers import UnsupportedError, attention, available_backends
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+half_and_single = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+
 
 def expected_refusals(backend, arguments, compile_budget=1):
     """One regular expression for each reason that the backend must give. If there is none, it must run the call.

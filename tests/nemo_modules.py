@@ -3,8 +3,8 @@
     pip install --no-deps nemo-toolkit==3.0.0
 
 `load_nemo()` gives, for the Transformer family, `modules`, `encoders`, `decoders` and `form_attention_mask`; for the
-Conformer family, `mha`, `conformer_modules` and `ConformerEncoder`; and `version`. Only NeMo's framework is replaced
-(type checks, export, adapters, logging), and none of its arithmetic.
+Conformer family, `mha` and `ConformerEncoder`. Only NeMo's framework is replaced (type checks, export, adapters,
+logging), and none of its arithmetic.
 """
 
 import functools
@@ -94,13 +94,11 @@ def _load():
         )
         sys.modules["nemo.collections.common.parts"].form_attention_mask = masks.form_attention_mask
         return types.SimpleNamespace(
-            version=wheel.version,
             form_attention_mask=masks.form_attention_mask,
             modules=real(f"{ASR}.modules.transformer.transformer_modules"),
             encoders=real(f"{ASR}.modules.transformer.transformer_encoders"),
             decoders=real(f"{ASR}.modules.transformer.transformer_decoders"),
             mha=real(f"{ASR}.parts.submodules.multi_head_attention"),
-            conformer_modules=real(f"{ASR}.parts.submodules.conformer_modules"),
             ConformerEncoder=real(f"{ASR}.modules.conformer_encoder").ConformerEncoder,
         )
     finally:
@@ -115,8 +113,3 @@ def load_nemo():
         if os.environ.get("ATTNLAYERS_REQUIRE_NEMO") == "1":
             raise
         pytest.skip("NeMo's modules are the reference: pip install --no-deps nemo-toolkit==3.0.0")
-
-
-@pytest.fixture
-def nemo():
-    return load_nemo()

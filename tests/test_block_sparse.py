@@ -13,6 +13,7 @@ from contract import (
     backend_results,
     build_mask,
     exact_results,
+    needs_cuda,
     random_inputs,
     results,
     with_gradients,
@@ -37,7 +38,6 @@ from attnlayers import (
 from attnlayers.kernels.block_lists import listed_size
 from attnlayers.masks._lowered import Extent
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SHAPES = list(itertools.product([128, 256, 512, 1024], repeat=2))
 ODD_SHAPES = [(1, 1), (3, 7), (16, 16), (64, 32), (100, 130), (192, 320), (128, 48), (5000, 1)]
 

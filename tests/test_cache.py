@@ -10,11 +10,12 @@ from unittest import mock
 
 import pytest
 import torch
+from contract import needs_cuda
 from example_scripts import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layer_checks import every_backend, exactly, language_model
 from reference import error
-from test_layers import inference_backends
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -28,15 +29,14 @@ from attnlayers import (
     Packed,
     Padding,
     RotaryEmbedding,
-    TransformerDecoder,
     TransformerEncoder,
     Window,
+    available_backends,
     compare_backends,
 )
 from attnlayers.backends._registry import BACKENDS
 from attnlayers.layers import _cache, _cache_room, _cache_step
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 AlibiAttention = runpy.run_path(str(EXAMPLES / "subclass_alibi.py"))["AlibiAttention"]
 
 
@@ -53,18 +53,6 @@ def as_on_a_device(pretend=True):
         for module in (_cache, _cache_step) if pretend else ():
             stack.enter_context(mock.patch.object(module, "is_readable", lambda tensor: False))
         yield
-
-
-def language_model(device="cpu", num_layers=2, **options):
-    options = {"cross_attention": False, "num_kv_heads": 1, "rotary": RotaryEmbedding(16), "norm_first": True} | options
-    return TransformerDecoder(num_layers, 32, 2, 16, device=device, **options).eval()
-
-
-def exactly(model, *inputs, **options):
-    """The full pass in float64, which other tests hold to the formula."""
-    model = copy.deepcopy(model).double()
-    model.backend = "naive"
-    return model(*(tensor.double() for tensor in inputs), **options)
 
 
 def in_steps(model, x, sizes, cache, *memory, **options):
@@ -123,7 +111,7 @@ def test_any_steps_equal_the_full_pass_on_every_backend(device, steps, setting, 
     longest = max(1, *map(sum, zip(*(counts for _, counts, _ in steps), strict=True)))
     x = torch.randn(2, longest, 32, device=device)
     exact = exactly(model, x, mask=mask)
-    for model.backend in inference_backends(device)[:-1]:
+    for model.backend in available_backends(device):
         cache = KVCache(history or longest, rolling=history is not None)
         with as_on_a_device(pretend):
             for got, expected in zip(ragged_steps(model, x, steps, cache, mask), exact, strict=True):
@@ -136,7 +124,7 @@ def test_an_encoder_streams_whole_chunks_and_a_ragged_end(device, rolling):
     x, lengths, mask = torch.randn(2, 22, 32, device=device), [22, 9], Chunked(4, 1)
     exact = exactly(encoder, x, mask=mask & Padding(lengths))
     steps = [(8, [8, 8], "right"), (4, [4, 1], "right"), (4, [4, 0], "right"), (8, [6, 0], "right")]
-    for encoder.backend in inference_backends(device):
+    for encoder.backend in every_backend(device):
         outputs = ragged_steps(encoder, x, steps, KVCache(7 if rolling else 22, rolling=rolling), mask)
         assert max(error(outputs[n], exact[n, :length]) for n, length in enumerate(lengths)) < 1e-5
 
@@ -147,7 +135,7 @@ def test_16_bit_decoding_over_several_tiles(device, autocast):
     model = language_model(device, 1, head_dim=64, qk_norm=True, dtype=stored)
     x, errors = torch.randn(2, 304, 32, device=device, dtype=stored), {}
     exact = exactly(model, x)
-    for model.backend in inference_backends(device):
+    for model.backend in every_backend(device):
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             steps = [(300, [300, 131], "left"), (1, [1, 1], "left"), (3, [3, 3], "left")]
             outputs = ragged_steps(model, x, steps, KVCache(700))
@@ -201,7 +189,7 @@ def test_memory_is_projected_once_and_again_when_it_is_another_tensor(device):
     options = {"memory_mask": Padding([9, 4]) & Window(3, 3, offset=0)}
     exact = [exactly(model, x, source, **options) for source in (memory, other)]
     calls = count_calls(model.layers[1].cross_attn.k_proj)
-    for model.backend in inference_backends(device):
+    for model.backend in every_backend(device):
         for source, expected in zip((memory, other), exact, strict=True):
             cache.reset()
             calls.clear()

@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
+from layer_checks import route  # noqa: F401
 from nemo_modules import load_nemo
 from reference import error
-from test_relative import route  # noqa: F401
 
 from attnlayers import (
     Chunked,

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from contract import needs_cuda
 from converting import CPU_BACKENDS, assert_alike, calls, results  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
@@ -138,7 +139,7 @@ def test_bfloat16_is_as_close_to_float32_as_eager_is(device, name):
         assert (got - exact).norm() <= 2 * (stock - exact).norm()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_cuda
 @torch.no_grad()
 def test_a_step_with_a_static_cache_replays_in_a_cuda_graph():
     model, eager = (each.cuda() for each in pair("llama", "cutlass"))

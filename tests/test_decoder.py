@@ -9,10 +9,8 @@ import torch
 from example_scripts import EXAMPLES, exit_code, pretrained
 from hypothesis import given
 from hypothesis import strategies as st
+from layer_checks import affine, assert_same_with_gradients, rotary_formula, with_distinct_norms
 from reference import error
-from test_encoder import with_distinct_norms
-from test_layers import affine, assert_same_with_gradients
-from test_rotary import rotary_formula
 from torch import nn
 
 from attnlayers import (

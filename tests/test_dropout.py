@@ -4,14 +4,21 @@ import functools
 
 import pytest
 import torch
-from contract import able_backends, expected_refusals, random_inputs, results, upstream_gradients, with_gradients
+from contract import (
+    able_backends,
+    expected_refusals,
+    half_and_single,
+    random_inputs,
+    results,
+    upstream_gradients,
+    with_gradients,
+)
 from reference import error, exact_attention
 from torch.utils.checkpoint import checkpoint
 
 from attnlayers import Causal, Padding, attention
 
 RATE = 0.3
-half_and_single = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 
 
 def revealing_call(device, dtype, **options):

@@ -7,16 +7,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import error
-from test_layers import (
+from layer_checks import (
     affine,
     assert_same_with_gradients,
     attention_formula,
+    common_backends,
+    every_backend,
     half_dtypes,
-    inference_backends,
     masks,
-    trainable_backends,
+    with_distinct_norms,
 )
+from reference import error
 from torch import nn
 
 from attnlayers import Causal, Packed, Padding, TransformerEncoder, TransformerEncoderLayer
@@ -49,15 +50,7 @@ def encoder_formula(encoder, x, visible=True, bias=None, *, activation="relu", n
     return normalised(encoder.final_norm, x) if norm_first else x
 
 
-def with_distinct_norms(model):
-    """Fresh norms are all alike, which would hide a swap."""
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return model
-
-
-@trainable_backends
+@common_backends
 @given(data=st.data())
 def test_matches_the_formula(device, backend, data):
     torch.manual_seed(0)
@@ -80,7 +73,7 @@ def test_matches_the_formula(device, backend, data):
     assert_same_with_gradients(encoder(x, mask=mask, attn_bias=bias), exact, leaves, leaves)
 
 
-@trainable_backends
+@common_backends
 @pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
 def test_matches_torch_nn(device, backend, norm_first, activation):
     options = {"dropout": 0.0, "activation": activation, "norm_first": norm_first, "device": device}
@@ -111,14 +104,14 @@ def test_16_bit_padded_batch_on_every_backend(device, dtype, autocast):
     exact = encoder_formula(encoder, x, real[:, None, None])[real]
     x[~real] = torch.nan
     errors, eps = {}, torch.finfo(dtype).eps
-    for encoder.backend in inference_backends(device):
+    for encoder.backend in every_backend(device):
         with torch.no_grad(), torch.autocast(device, dtype, enabled=autocast):
             errors[encoder.backend] = error(encoder(x, mask=Padding(lengths, lengths))[real], exact)
     assert errors["naive"] < 8 * eps
     assert all(value <= 2 * errors["naive"] + 2 * eps for value in errors.values()), errors
 
 
-@trainable_backends
+@common_backends
 def test_training_under_autocast(device, backend):
     encoder = TransformerEncoder(1, 16, 2, 24, activation="gelu", backend=backend, device=device)
     x, upstream = torch.randn(2, 2, 9, 16, device=device)
@@ -130,14 +123,14 @@ def test_training_under_autocast(device, backend):
     assert gradient.dtype == torch.float32 and error(gradient, exact) < 0.05
 
 
-@trainable_backends
+@common_backends
 def test_packed_sequences_equal_separate_calls(device, backend):
     encoder, x = TransformerEncoder(2, 16, 2, 24, backend=backend, device=device), torch.randn(1, 9, 16, device=device)
     separate = torch.cat([encoder(part) for part in x.split([2, 7], 1)], 1)
     assert error(encoder(x, mask=Packed([0, 2, 9])), separate) < 1e-5
 
 
-@trainable_backends
+@common_backends
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "constant bias"])
 def test_eval_and_no_grad_change_nothing(device, backend, causal):
     encoder, x = TransformerEncoder(2, 16, 2, 24, backend=backend, device=device), torch.randn(2, 6, 16, device=device)
@@ -211,7 +204,7 @@ def test_dropout_is_seeded_and_for_training_only(device, dropout, attn_dropout):
     assert error(encoder.eval()(x), encoder_formula(encoder, x)) < 1e-5
 
 
-@trainable_backends
+@common_backends
 @pytest.mark.parametrize("shape", [(0, 3, 8), (2, 0, 8)])
 def test_empty_inputs(device, backend, shape):
     encoder = TransformerEncoder(2, 8, 2, 8, backend=backend, device=device)
@@ -227,7 +220,7 @@ def test_pickle_and_deepcopy(activation):
         assert twin.backend == "naive" and torch.equal(twin(x), encoder(x))
 
 
-@trainable_backends
+@common_backends
 def test_built_on_the_meta_device_and_loaded_later(backend):
     source, x = TransformerEncoder(2, 8, 2, 8, norm_first=True, backend=backend), torch.randn(2, 3, 8)
     encoder = TransformerEncoder(2, 8, 2, 8, norm_first=True, backend=backend, device="meta")
@@ -237,7 +230,7 @@ def test_built_on_the_meta_device_and_loaded_later(backend):
     assert torch.equal(encoder(x), source(x))
 
 
-@trainable_backends
+@common_backends
 def test_compiles_whole_for_training(device, backend):
     torch.compiler.reset()
     encoder = TransformerEncoder(1, 16, 2, 24, num_kv_heads=1, backend=backend, device=device)
@@ -260,7 +253,7 @@ def test_a_compiled_encoder_follows_the_switch(device):
     encoder = TransformerEncoder(1, 128, 2, 24, device=device, dtype=torch.float16)
     compiled = torch.compile(encoder, fullgraph=True, backend=record)
     x = torch.randn(2, 9, 128, device=device, dtype=torch.float16)
-    for encoder.backend in inference_backends(device):
+    for encoder.backend in every_backend(device):
         with torch.no_grad():
             assert error(compiled(x, mask=Causal()), encoder(x, mask=Causal())) < 4e-3
         if encoder.backend != "auto":

@@ -10,6 +10,7 @@ from contract import (
     build_mask,
     check_backends,
     exact_results,
+    half_and_single,
     random_inputs,
     upstream_gradients,
     with_gradients,
@@ -20,7 +21,6 @@ from torch import bfloat16, float16, float32, float64
 from attnlayers import Causal, attention, available_backends
 
 every_dtype = pytest.mark.parametrize("dtype", [float16, bfloat16, float32, float64], ids=str)
-half_and_single = pytest.mark.parametrize("dtype", [float16, float32], ids=str)
 
 
 def ramp(q_len, k_len, device, dtype, heads=1):
@@ -290,7 +290,7 @@ def test_block_sparse_with_a_layout_per_sample_and_an_empty_block_row(device, dt
 
 
 @pytest.mark.skipif(
-    "cutlass" not in available_backends("cuda" if torch.cuda.is_available() else "cpu"), reason="Hopper"
+    "cutlass" not in available_backends("cuda" if torch.cuda.is_available() else "cpu"), reason="needs the CUDA kernels"
 )
 def test_a_dense_mask_of_over_four_billion_entries():
     length = 66_000

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from contract import needs_cuda
 from hypothesis import given
 from hypothesis import strategies as st
 
 from attnlayers.kernels.cuda.variants import Target
 from attnlayers.kernels.int8 import portable
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = needs_cuda
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 

@@ -1,72 +1,27 @@
-"""MultiHeadAttention and set_backend. The helpers at the top also serve the encoder's tests."""
+"""MultiHeadAttention and set_backend."""
 
 import copy
-import math
 import pickle
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from layer_checks import (
+    assert_same_with_gradients,
+    attention_formula,
+    common_backends,
+    every_backend,
+    half_dtypes,
+    masks,
+)
 from reference import error
 from torch import nn
 
-import attnlayers
 from attnlayers import Causal, MultiHeadAttention, Padding, UnsupportedError, Window, set_backend
 
-TRAINABLE_BACKENDS = ["naive", "sdpa", "auto"]
-trainable_backends = pytest.mark.parametrize("backend", TRAINABLE_BACKENDS)
-half_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
-
-def inference_backends(device):
-    """For 16-bit inputs without gradients, which the fused kernel takes too."""
-    return [*attnlayers.available_backends(device), "auto"]
-
-
-def affine(linear, x):
-    return x.double() @ linear.weight.double().T + (0 if linear.bias is None else linear.bias.double())
-
-
-def attention_formula(layer, query, key, value, visible=True, bias=None):
-    """The output and the weights in float64, one head at a time."""
-    query, key, value = affine(layer.q_proj, query), affine(layer.k_proj, key), affine(layer.v_proj, value)
-    query, key, value = (tensor.split(layer.head_dim, 2) for tensor in (query, key, value))
-    group = len(query) // len(key)
-    scores = torch.stack([q @ key[h // group].mT for h, q in enumerate(query)], 1) / math.sqrt(layer.head_dim)
-    terms = (scores if bias is None else scores + bias.double()).exp() * visible
-    total = terms.sum(3, keepdim=True)
-    weights = terms / total.masked_fill(total == 0, 1)
-    return affine(layer.out_proj, torch.cat([weights[:, h] @ value[h // group] for h in range(len(query))], 2)), weights
-
-
-def assert_same_with_gradients(got, exact, leaves, exact_leaves, bound=1e-5):
-    assert error(got, exact) < bound
-    upstream = torch.randn_like(got) / math.sqrt(got.shape[0] * got.shape[1])
-    gradients = torch.autograd.grad(got, leaves, upstream)
-    exact_gradients = torch.autograd.grad(exact, exact_leaves, upstream.to(exact.dtype))
-    for gradient, exact_gradient in zip(gradients, exact_gradients, strict=True):
-        assert error(gradient, exact_gradient) < bound
-
-
-@st.composite
-def masks(draw, batch, q_len, k_len, device):
-    """A mask, and what it shows."""
-    p, j = torch.arange(q_len, device=device)[:, None] + k_len - q_len, torch.arange(k_len, device=device)
-    lengths = torch.tensor(draw(st.lists(st.integers(0, k_len), min_size=batch, max_size=batch)), device=device)
-    real = j < lengths[:, None, None, None]
-    dense = (p + 2 * j) % 3 > 0
-    choices = [
-        (None, True),
-        (Causal(), j <= p),
-        (Padding(lengths), real),
-        (Window(2, 1) & Padding(lengths), (p - 2 <= j) & (j <= p + 1) & real),
-        (dense, dense),
-    ]
-    return choices[draw(st.integers(0, len(choices) - 1))]
-
-
-@trainable_backends
+@common_backends
 @given(data=st.data())
 def test_matches_the_formula(device, backend, data):
     torch.manual_seed(0)
@@ -100,7 +55,7 @@ def test_16_bit_cross_attention_on_every_backend(device, dtype, k_len):
     visible = torch.arange(k_len, device=device) < lengths[:, None, None, None]
     exact, exact_weights = attention_formula(layer, x, memory, memory, visible)
     errors, eps = {}, torch.finfo(dtype).eps
-    for layer.backend in inference_backends(device):
+    for layer.backend in every_backend(device):
         with torch.no_grad():
             out, weights = layer(x, memory, mask=Padding(lengths), need_weights=True)
         assert out.dtype == weights.dtype == dtype
@@ -110,7 +65,7 @@ def test_16_bit_cross_attention_on_every_backend(device, dtype, k_len):
     assert max(errors.values()) <= 2 * errors["naive"] + 2 * eps, errors
 
 
-@trainable_backends
+@common_backends
 def test_matches_torch_nn(device, backend):
     theirs = nn.MultiheadAttention(24, 3, kdim=10, vdim=10, batch_first=True, device=device, dtype=torch.float64)
     nn.init.normal_(theirs.in_proj_bias)
@@ -128,7 +83,7 @@ def test_matches_torch_nn(device, backend):
     assert_same_with_gradients(out, exact, [*inputs, ours.k_proj.weight], [*inputs, theirs.k_proj_weight])
 
 
-@trainable_backends
+@common_backends
 def test_padding_with_a_window_has_finite_gradients(device, backend):
     layer = MultiHeadAttention(8, 2, backend=backend, device=device)
     x = torch.randn(1, 6, 8, device=device, requires_grad=True)
@@ -137,7 +92,7 @@ def test_padding_with_a_window_has_finite_gradients(device, backend):
     assert x.grad[:, :3].all() and not x.grad[:, 3:].any()
 
 
-@trainable_backends
+@common_backends
 def test_a_wholly_masked_head_gives_zero(device, backend):
     layer = MultiHeadAttention(8, 2, backend=backend, device=device)
     layer.out_proj = nn.Identity()
@@ -206,7 +161,7 @@ def test_overrides_reach_the_output_and_the_weights():
     torch.testing.assert_close(out, layer.out_proj(layer.v_proj(shares @ x[0])).expand(1, 4, 8))
 
 
-@trainable_backends
+@common_backends
 def test_dropout_is_for_training_only_and_spares_the_returned_weights(device, backend):
     layer = MultiHeadAttention(16, 2, dropout=0.5, backend=backend, device=device)
     x = torch.randn(2, 9, 16, device=device)
@@ -221,7 +176,7 @@ def test_dropout_is_for_training_only_and_spares_the_returned_weights(device, ba
 def test_autocast(device, dtype):
     layer, x = MultiHeadAttention(128, 2, device=device), torch.randn(2, 20, 128, device=device)
     exact, _ = attention_formula(layer, x, x, x, Causal().to_dense(20, 20, device=device))
-    for layer.backend in inference_backends(device):
+    for layer.backend in every_backend(device):
         with torch.autocast(device, dtype), torch.no_grad():
             out, weights = layer(x, mask=Causal(), need_weights=True)
         assert out.dtype == weights.dtype == dtype
@@ -232,7 +187,7 @@ def test_autocast(device, dtype):
 def test_empty_inputs(device, batch, q_len, k_len):
     layer = MultiHeadAttention(128, 2, num_kv_heads=1, device=device, dtype=torch.float16)
     x, memory = (torch.randn(batch, length, 128, device=device).half() for length in (q_len, k_len))
-    for layer.backend in inference_backends(device):
+    for layer.backend in every_backend(device):
         with torch.no_grad():
             out, weights = layer(x, memory, mask=Causal(), need_weights=True)
         assert weights.shape == (batch, 2, q_len, k_len)

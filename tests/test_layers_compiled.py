@@ -2,9 +2,8 @@
 
 import pytest
 import torch
+from layer_checks import assert_same_with_gradients, exactly, language_model
 from reference import error
-from test_cache import exactly, language_model
-from test_layers import assert_same_with_gradients
 from torch.export import Dim, export
 
 from attnlayers import (

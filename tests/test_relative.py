@@ -10,6 +10,7 @@ import torch
 from contract import build_mask
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layer_checks import route, take_blocks  # noqa: F401
 from reference import Definitions, error, error_bound, exact_attention
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,21 +29,6 @@ from attnlayers import (
     compare_backends,
 )
 from attnlayers.backends import _registry
-from attnlayers.layers import _relative_attention, _relative_blocks
-
-
-def take_blocks(monkeypatch, height):
-    """What long inputs go through, at any length."""
-    for name in ("_CPU_LENGTH", "_DEVICE_LENGTH"):
-        monkeypatch.setattr(_relative_attention, name, 0)
-    for name in ("_CPU_BLOCK", "_DEVICE_BLOCK"):
-        monkeypatch.setattr(_relative_blocks, name, (height, 2**25))
-
-
-@pytest.fixture(params=["whole", "blocks"])
-def route(request, monkeypatch):
-    if request.param == "blocks":
-        take_blocks(monkeypatch, 4)
 
 
 def random_layer(*sizes, **options):
@@ -176,7 +162,8 @@ def test_memory_is_linear_and_so_is_work_under_a_local_mask(monkeypatch, mask):
     assert long_work == 2 * 2048**2 if mask is None else long_work < 2.1 * short_work
 
 
-def test_unlimited_distances_and_far_offsets(route):
+@pytest.mark.usefixtures("route")
+def test_unlimited_distances_and_far_offsets():
     layer, x = random_layer(8, 2), torch.randn(1, 9, 8)
     torch.testing.assert_close(layer(x, mask=Window(sys.maxsize, sys.maxsize)), layer(x))
     for blind in (Causal(-sys.maxsize), Window(3, 3, sys.maxsize)):
@@ -184,7 +171,8 @@ def test_unlimited_distances_and_far_offsets(route):
 
 
 @pytest.mark.parametrize("backend", ["naive", "sdpa", "block_sparse"])
-def test_nan_in_padding_reaches_no_output_and_no_input_gradient(route, backend):
+@pytest.mark.usefixtures("route")
+def test_nan_in_padding_reaches_no_output_and_no_input_gradient(backend):
     layer, x = random_layer(8, 2, backend=backend), torch.randn(2, 9, 8)
     mask = Window(2, 1) & Padding([9, 4], [9, 4])
     clean = results(lambda m, x: m(x, mask=mask), layer, [x])
@@ -192,13 +180,15 @@ def test_nan_in_padding_reaches_no_output_and_no_input_gradient(route, backend):
     torch.testing.assert_close(results(lambda m, x: m(x, mask=mask), layer, [x])[:2], clean[:2])
 
 
-def test_a_bias_of_finfo_min_still_hides(route):
+@pytest.mark.usefixtures("route")
+def test_a_bias_of_finfo_min_still_hides():
     layer, x = random_layer(8, 2), torch.randn(1, 9, 8)
     bias = torch.full((9, 9), torch.finfo(torch.float16).min, dtype=torch.float16)
     assert torch.equal(layer(x, attn_bias=bias), layer.out_proj.bias.expand_as(x))
 
 
-def test_weights_give_the_output(route):
+@pytest.mark.usefixtures("route")
+def test_weights_give_the_output():
     layer, x = random_layer(8, 2), torch.randn(2, 9, 8)
     out, weights = layer(x, mask=Window(2, 1), need_weights=True)
     mixed = weights @ layer.v_proj(x).unflatten(2, (2, 4)).transpose(1, 2)
@@ -242,7 +232,8 @@ def test_other_derivatives_are_right_or_refused_in_blocks(monkeypatch):
         gradient.sum().backward()
 
 
-def test_inference_mode_and_masks_made_in_it(route):
+@pytest.mark.usefixtures("route")
+def test_inference_mode_and_masks_made_in_it():
     layer, x = random_layer(8, 2), torch.randn(2, 9, 8)
     with torch.inference_mode():
         mask = Padding([9, 4]) & (torch.rand(9, 9) < 0.8)
@@ -250,7 +241,8 @@ def test_inference_mode_and_masks_made_in_it(route):
     torch.testing.assert_close(results(lambda m, x: m(x, mask=mask), layer, [x])[0], expected)
 
 
-def test_bad_calls_are_named(route):
+@pytest.mark.usefixtures("route")
+def test_bad_calls_are_named():
     layer, x = random_layer(8, 2), torch.randn(2, 9, 8)
     with pytest.raises(ValueError, match="key_lengths must lie between 0 and the sequence length, 9"):
         layer(x, mask=Padding([9, 10]))
@@ -263,7 +255,8 @@ def test_bad_calls_are_named(route):
         layer(x)
 
 
-def test_compare_backends(route):
+@pytest.mark.usefixtures("route")
+def test_compare_backends():
     comparison = compare_backends(random_layer(8, 2), torch.randn(2, 9, 8), mask=Window(2, 2))
     errors = [row.error for row in comparison.rows if row.error is not None]
     assert len(errors) >= 3 and max(errors) < 1e-5
@@ -279,7 +272,8 @@ STREAMS = {
 
 @pytest.mark.parametrize("side", [None, "right", "left"])
 @pytest.mark.parametrize("stream", STREAMS)
-def test_streaming_equals_the_full_pass(device, route, stream, side):
+@pytest.mark.usefixtures("route")
+def test_streaming_equals_the_full_pass(device, stream, side):
     mask, capacity, rolling = STREAMS[stream]
     layer, x = random_layer(32, 2, device=device), torch.randn(2, 28, 32, device=device)
     cache, expected = KVCache(capacity, rolling=rolling), layer(x, mask=mask)
@@ -297,7 +291,8 @@ def test_streaming_equals_the_full_pass(device, route, stream, side):
             done[sample] += count
 
 
-def test_gradients_with_a_table_for_each_sample(route):
+@pytest.mark.usefixtures("route")
+def test_gradients_with_a_table_for_each_sample():
     def cached(layer, x):
         return layer(x, mask=Window(3, 0) & Padding([9, 5], [9, 5]), cache=KVCache(12))
 

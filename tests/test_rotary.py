@@ -4,21 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from layer_checks import assert_same_with_gradients, half_dtypes, rotary_formula
 from reference import error
-from test_layers import assert_same_with_gradients, half_dtypes
 
 from attnlayers import Causal, KVCache, MultiHeadAttention, Packed, Padding, RotaryEmbedding
-
-
-def rotary_formula(x, positions, dim, base=10000.0, interleaved=False):
-    """Each pair as a complex number, in float64. `positions` is (B or 1, T)."""
-    features = list(x.double().unbind(3))
-    for pair in range(dim // 2):
-        real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + dim // 2)
-        turn = torch.exp(1j * positions[:, None].double().cpu() * base ** (-2 * pair / dim)).to(x.device)
-        a, b = features[real], features[imaginary]
-        features[real], features[imaginary] = a * turn.real - b * turn.imag, a * turn.imag + b * turn.real
-    return torch.stack(features, 3)
 
 
 @given(pairs=st.integers(1, 5), rest=st.integers(0, 3), interleaved=st.booleans(), base=st.sampled_from([2.0, 1e6]))

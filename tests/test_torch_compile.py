@@ -10,6 +10,7 @@ from contract import (
     backend_results,
     build_mask,
     exact_results,
+    needs_cuda,
     random_inputs,
     results,
     upstream_gradients,
@@ -27,8 +28,6 @@ from attnlayers import (
     attention,
     merge_attention,
 )
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 BOOLS = torch.rand(9, 11, generator=torch.Generator().manual_seed(0)) < 0.7
 MASKS = {  # for one sample of 9 queries and 11 keys
