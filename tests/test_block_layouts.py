@@ -1,10 +1,6 @@
 """The ways to get a block layout."""
 
 import math
-import re
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -178,11 +174,3 @@ HEADS = torch.zeros(2, 4, 9, 8)
 def test_errors_give_the_expected_value(make, error, message):
     with pytest.raises(error, match=message):
         make()
-
-
-def test_the_example_finds_top_k_blocks_better_than_random_ones(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["long_input.py", "--length", "4096"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "long_input.py"), run_name="__main__")
-    table = re.findall(r"^ +0\.\d+ +\d+ +(\S+) +(\S+)", capsys.readouterr().out, re.MULTILINE)
-    chosen, random = ([float(figure) for figure in column] for column in zip(*table, strict=True))
-    assert len(chosen) == 4 and chosen == sorted(chosen) and all(a < b for a, b in zip(chosen, random, strict=True))

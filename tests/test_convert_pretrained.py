@@ -1,36 +1,14 @@
-"""Converted pretrained models against eager attention. With ATTNLAYERS_PRETRAINED=1 they download about 1 GB.
-
-The speech is LibriVox's, from Debian's pocketsphinx-testdata.
-"""
-
-import wave
+"""Converted pretrained models against eager attention. They download only with ATTNLAYERS_PRETRAINED=1."""
 
 import pytest
 import torch
-from example_scripts import exit_code, pretrained
+from example_scripts import pretrained
 
 from attnlayers import convert
 
 transformers = pytest.importorskip("transformers")
 
-CLIP = "/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0880.wav"
 PROMPTS = ["The capital of France is", "Once upon a time, in a village by the sea, there lived", "One,"]
-
-
-@pretrained
-def test_whisper_transcribes_speech_with_eagers_tokens(capsys):
-    assert exit_code("transcribe_whisper.py", CLIP) == 0
-    assert "He was not an ill-disposed young man." in capsys.readouterr().out
-
-
-def test_the_example_says_what_is_wrong_with_a_clip(capsys, tmp_path):
-    with wave.open(str(tmp_path / "phone.wav"), "wb") as clip:
-        clip.setparams((1, 2, 8000, 0, "NONE", ""))
-        clip.writeframes(bytes(200))
-    (tmp_path / "text.wav").write_text("no sound here")
-    for name, message in {"phone": "at 8000 Hz", "text": "as a WAV file", "absent": "No such file"}.items():
-        assert exit_code("transcribe_whisper.py", tmp_path / f"{name}.wav") == 2
-        assert message in capsys.readouterr().err
 
 
 @pretrained

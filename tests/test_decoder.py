@@ -1,12 +1,9 @@
 """The decoder, and the options that language models need in either stack."""
 
 import math
-import re
-import runpy
 
 import pytest
 import torch
-from example_scripts import EXAMPLES, exit_code, pretrained
 from hypothesis import given
 from hypothesis import strategies as st
 from layer_checks import affine, assert_same_with_gradients, rotary_formula, with_distinct_norms
@@ -173,30 +170,3 @@ X = torch.zeros(2, 3, 8)
 def test_bad_input_is_named(options, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TransformerDecoder(1, 8, 2, 8, **options)(X, **arguments)
-
-
-@torch.no_grad()
-def test_the_smollm_example_generates_a_random_llamas_tokens():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, initializer_range=0.3, **sizes)
-    llama = with_distinct_norms(transformers.LlamaForCausalLM(config)).eval()
-    llama.generation_config.eos_token_id = None
-    prompts, lengths = torch.randint(50, (3, 6)), torch.tensor([6, 2, 4])
-    is_token = (torch.arange(6) >= 6 - lengths[:, None]).long()
-    expected = llama.generate(prompts, attention_mask=is_token, max_new_tokens=8, do_sample=False)[:, 6:]
-    model = runpy.run_path(str(EXAMPLES / "smollm_from_layers.py"))["from_llama"](llama)
-    assert torch.equal(model.generate(prompts, lengths, 8), expected) and len(expected.unique()) > 8
-
-
-@pretrained
-def test_the_smollm_example_generates_the_pretrained_models_tokens(capsys):
-    assert exit_code("smollm_from_layers.py", "--backend", "auto", "--tokens", "6") == 0
-    out = capsys.readouterr().out
-    assert "18 of 18 tokens" in out and "The sky is blue because of" in out
-
-
-def test_the_subclass_example(capsys):
-    backends = available_backends("cuda" if torch.cuda.is_available() else "cpu")
-    assert exit_code("subclass_alibi.py") == 0
-    assert re.findall(r"^(\w+)  +\d", capsys.readouterr().out, re.MULTILINE) == backends

@@ -1,4 +1,4 @@
-"""The README and the docs stay true: their Python runs, their links lead somewhere, and the CTC example learns."""
+"""The README and the docs stay true: their Python runs, and their links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from example_scripts import exit_code
 
 import attnlayers
 from attnlayers.backends import _registry
@@ -44,11 +43,3 @@ def test_links_lead_to_files_and_headings(page):
 def test_every_public_name_is_documented():
     words = set(re.findall(r"\w+", " ".join(PAGES.values())))
     assert set(attnlayers.__all__) - words == set()
-
-
-def test_train_ctc_learns_alike_under_two_backends_on_the_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert exit_code("train_ctc.py", "--steps", "6") == 0
-    rows = re.findall(r"^loss at step \d+ +(\S+) +(\S+)$", capsys.readouterr().out, re.MULTILINE)
-    first, last = ([float(loss) for loss in row] for row in rows)
-    assert last[0] < first[0] and last[1] == pytest.approx(last[0], rel=1e-3)

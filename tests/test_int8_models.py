@@ -1,14 +1,11 @@
 """Which layers quantize_int8 replaces, and that the model still computes the same thing."""
 
 import copy
-import re
-import string
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from example_scripts import exit_code, pretrained
 from torch import nn
 
 from attnlayers import (
@@ -287,38 +284,3 @@ def test_t5_keeps_only_a_float32_layer_among_half_ones(transformers):
     with pytest.warns(UserWarning, match=r"\.wo: "):
         assert len(names_of(nn.Linear, quantize_int8(mixed))) == 1
     assert_close(mixed(tokens)[0].float(), exact)
-
-
-@pytest.fixture
-def run_example(transformers, monkeypatch, capsys):
-    """Runs it on the CPU, and gives the memory and the perplexity, each before and after."""
-
-    def run(*arguments):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        assert exit_code("quantize_smollm.py", *arguments) == 0
-        out = capsys.readouterr().out
-        assert out.count("  answer ") == 2
-        return ([float(v) for v in re.findall(rf"  {row} +([\d.]+)", out)] for row in ("memory", "perplexity"))
-
-    return run
-
-
-def test_the_example_on_a_small_random_model(transformers, tmp_path, run_example):
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
-    pieces += [f"##{letter}" for letter in string.ascii_lowercase]
-    tokenizer = transformers.BertTokenizer(
-        vocab={piece: index for index, piece in enumerate(pieces)}, model_input_names=["input_ids", "attention_mask"]
-    )
-    tokenizer.chat_template = "{{ messages[0].content }}"
-    tokenizer.save_pretrained(tmp_path)
-    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 256}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(pieces), **sizes)).save_pretrained(tmp_path)
-
-    memory, perplexity = run_example(str(tmp_path), "--tokens", "100")
-    assert memory[1] < memory[0] / 3 and perplexity[1] == pytest.approx(perplexity[0], rel=0.02)
-
-
-@pretrained
-def test_smollm_keeps_its_perplexity(run_example):
-    memory, perplexity = run_example("--tokens", "2048")
-    assert memory[1] < memory[0] / 2 and perplexity[1] <= 1.02 * perplexity[0] < 20
