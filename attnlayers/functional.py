@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._checks import describe
 from ._validation import checked_call, is_autocast_on
-from .backends import AttentionCall, _naive, _redraw, _registry
+from .backends import AttentionCall, _naive, _redraw, _registry, _repeats
 from .masks import Mask
 
 __all__ = ["Explanation", "attention", "explain", "merge_attention"]
@@ -82,12 +82,19 @@ def attention(
     Returns:
         The (B, H, Tq, Dv) output, 0 in rows that see no key; or `(out, lse)`.
     """
+    signature = None
+    if not torch.compiler.is_compiling() and bias is None and sinks is None and return_lse is False:
+        signature = _repeats.signature(query, key, value, scale, dropout_p, softcap, backend)
+        if (repeat := _repeats.known.get(signature)) is not None:
+            return repeat(query, key, value, mask)
     call = checked_call(query, key, value, mask, bias, scale, dropout_p, softcap, sinks, return_lse)
     chosen = _registry.choose(backend, call)
     if _is_empty(call):
         chosen = _registry.BACKENDS["naive"]  # there is nothing to compute, only an autograd graph to keep whole
     with _without_autocast(call.query):
         out, lse = _redraw.run_checkpointed(chosen, call) if _redraw.may_redraw(call) else chosen.run(call)
+    if signature is not None:
+        _repeats.remember(signature, chosen, call, (query, key, value))
     return (out, lse) if return_lse else out
 
 

@@ -42,6 +42,10 @@ def main():
         for rows, columns in ((128, 256), (50, 7)):
             layout = torch.rand(2, 2, -(-133 // rows), -(-261 // columns)) < 0.5
             run(*family, 2, 133, 261, mask=BlockSparse(layout.cuda(), (rows, columns)))
+    for head_dim, bias_shape in ((20, None), (20, (33, 1, 1, 261)), (60, None)):  # tiles of 256 queries
+        lengths = torch.randint(450, (33,)).cuda()
+        run(*families[0], 33, 411, 261, head_dim, bias_shape, mask=Padding(lengths, lengths))
+    run(*families[0], 1, 971, 9001, head_dim=20)  # and their keys split
     for family, bias_shape in itertools.product(families[:2], [(1, 1, 43, 131), (2, 1, 1, 131)]):
         run(*family, 2, 43, 131, head_dim=250, bias_shape=bias_shape)
     for dtype, tokens in itertools.product((torch.float16, torch.float32), (0, 1, 13, 31, 67)):

@@ -21,6 +21,7 @@ import attnlayers
 from attnlayers import Causal, Padding, attention, explain
 from attnlayers.kernels.cuda import operators, programs
 from attnlayers.kernels.cuda.arguments import Arguments
+from attnlayers.kernels.cuda.relaunch import Memo
 from attnlayers.kernels.cuda.variants import Target
 
 pytestmark = pytest.mark.skipif(
@@ -28,7 +29,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 # (batch, heads, q_len, k_len), each with several jobs for every block
-SIZES = {"small": (37, 12, 45, 531), "medium": (13, 12, 333, 405), "large": (9, 12, 1091, 1030)}
+SIZES = {
+    "small": (37, 12, 45, 531),
+    "medium": (13, 12, 333, 405),
+    "even": (11, 12, 470, 405),
+    "large": (9, 12, 1091, 1030),
+}
 
 
 families = pytest.mark.parametrize("backend", ["cutlass", "cutlass_mma"])
@@ -90,7 +96,8 @@ def test_float32_sums_do_not_drift_over_many_keys():
 def small_shared_memory(monkeypatch):
     """The tiles of a card with 99 KB of shared memory, on this one."""
     monkeypatch.setattr(Target, "shared_limit", property(lambda target: 1024 * (227 if target.hopper else 99)))
-    monkeypatch.setattr("attnlayers.kernels.cuda.forward.known_passes", {})
+    monkeypatch.setattr("attnlayers.kernels.cuda.forward.known_passes", Memo(1))
+    monkeypatch.setattr("attnlayers.backends._repeats.known", Memo(1))
     for kernels in (programs.forward_kernel, programs.backward_kernel):
         kernels.cache_clear()
     yield
@@ -113,11 +120,30 @@ def test_planes_keep_pace_with_many_jobs(bias_shape, backend):
     check(arguments, [("Dense", {"visible": torch.rand(batch, 1, q_len, k_len) < 0.8}), ("Causal", {})], backend)
 
 
+@pytest.mark.parametrize("head_dim", [24, 64])
+def test_tall_tiles_take_planes_over_keys(head_dim):
+    batch, _, _, k_len = SIZES["even"]
+    arguments = sized_inputs("even", float16, head_dim)
+    arguments["bias"] = 4 * torch.randn(batch, 1, 1, k_len, device="cuda").half()
+    check(arguments, [ragged("even")])
+    check(arguments, [("Dense", {"visible": torch.rand(batch, 1, 1, k_len) < 0.8})])
+
+
 @families
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_nan_in_padding_changes_no_bit(side, backend, deterministic):
-    arguments = sized_inputs("medium", bfloat16, 64)
-    mask = arguments["mask"] = build_mask([ragged("medium", side)], "cuda")
+@pytest.mark.parametrize(("q_len", "head_dim"), [(900, 32), (900, 64), (330, 128)])
+def test_few_tall_tiles_split_the_keys(q_len, head_dim, backend):
+    arguments = random_inputs("cuda", bfloat16, batch=1, heads=4, q_len=q_len, k_len=12_001, head_dim=head_dim)
+    arguments |= {"return_lse": True, "sinks": torch.randn(4, device="cuda") + 8}
+    assert re.search("(medium|even) sizes.*keys split", explain(**arguments, backend=backend).kernel)
+    check(arguments, [], backend)
+    check(arguments, [("Causal", {}), ("Padding", {"key_lengths": [700], "query_lengths": [q_len - 99]})], backend)
+
+
+@families
+@pytest.mark.parametrize(("side", "size", "head_dim"), [("left", "medium", 64), ("right", "even", 24)])
+def test_nan_in_padding_changes_no_bit(side, size, head_dim, backend, deterministic):
+    arguments = sized_inputs(size, bfloat16, head_dim)
+    mask = arguments["mask"] = build_mask([ragged(size, side)], "cuda")
     upstream = upstream_gradients(arguments)
     clean = backend_results(backend, with_gradients(arguments), upstream)
 
@@ -234,10 +260,24 @@ def test_a_whole_training_step_replays_as_a_graph_with_fresh_dropout(backend):
     assert [replay() for _ in range(30)][-1] < 0.8 * frozen[0]
 
 
+@families
+@pytest.mark.parametrize("start", [0, -300])
 @pytest.mark.parametrize("step", [-0.5, 0.03, 0.5])
-def test_a_row_maximum_that_keeps_moving(step):
+def test_a_row_maximum_that_keeps_moving(step, start, backend):
     arguments = random_inputs("cuda", float16, q_len=70, k_len=900, head_dim=64)
-    check(arguments | {"bias": torch.arange(900, device="cuda").view(1, 1, 1, -1).half() * step, "return_lse": True})
+    bias = torch.arange(900, device="cuda").view(1, 1, 1, -1) * step + start
+    check(arguments | {"bias": bias, "return_lse": True}, [], backend)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, -torch.nan, torch.inf])
+@pytest.mark.parametrize("size", ["medium", "even"])
+def test_a_bad_score_spoils_its_rows_and_no_others(size, poison):
+    arguments = sized_inputs(size, float16, 24) | {"return_lse": False, "backend": "cutlass"}
+    bias = torch.zeros(SIZES[size][0], 1, 1, SIZES[size][3], device="cuda").half()
+    clean = attention(**arguments, bias=bias)
+    bias[0, ..., 3] = bias[1, ..., 300] = poison
+    out = attention(**arguments, bias=bias)
+    assert out[:2].isnan().all() and torch.equal(out[2:], clean[2:])
 
 
 def test_the_kernel_runs_on_the_current_stream():

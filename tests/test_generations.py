@@ -5,8 +5,8 @@ import re
 
 import pytest
 import torch
+from contract import TUNED_FOR, needs_cuda
 from reference import Definitions, error, exact_attention
-from test_kernel_builds import TUNED_FOR
 
 from attnlayers.kernels.cuda.compiler import cache_key, compile_program
 from attnlayers.kernels.cuda.variants import Target
@@ -14,8 +14,6 @@ from benchmarks import generations
 from benchmarks.generations import first_generation, first_generation_program
 from benchmarks.problem import Problem
 from benchmarks.workloads import Case
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def half(*shape):

@@ -4,6 +4,7 @@ import itertools
 import re
 
 import pytest
+from contract import TUNED_FOR
 from torch import bfloat16, float16, float32
 
 from attnlayers.kernels.cuda import int8_programs as int8
@@ -11,13 +12,12 @@ from attnlayers.kernels.cuda.compiler import compile_program
 from attnlayers.kernels.cuda.programs import backward_kernel, backward_launches, forward_kernel, step_program
 from attnlayers.kernels.cuda.variants import BiasGradient, Gradients, SizeClass, Target, Variant, Varies, padded_dim
 
-SMALL, MEDIUM, LARGE = SizeClass
+SMALL, MEDIUM, EVEN, LARGE = SizeClass
 ALL, KEYS, QUERIES = Gradients
 NONE, STORED, ADDED, PER_KEY = BiasGradient
 ABSENT, BY_QUERY, BY_KEY, BY_BOTH = Varies
 HOPPER = Target(90, hopper=True)
 SM80, SM89, SM90, SM100, SM120 = (Target(architecture, hopper=False) for architecture in (80, 89, 90, 100, 120))
-TUNED_FOR = (13, 0)  # the NVRTC that CI pins; others allocate registers differently, and may spill a few
 EVERYTHING = {"bias": BY_BOTH, "mask": BY_BOTH, "softcap": True, "dropout": True, "sparse": True}
 
 # Each row is compiled forward and backward. Between them they reach every tile rule and every feature.
@@ -57,7 +57,13 @@ INT8_PRODUCTS = [
     (SM120, bfloat16, int8.ONE_FRAGMENT),
     *((HOPPER, dtype, tile) for dtype, tile in zip((float16, float32, bfloat16) * 2, int8.TILES[::-1], strict=False)),
 ]
+FOUR_CONSUMERS = [
+    Variant(HOPPER, float16, 32, 32),
+    Variant(HOPPER, bfloat16, 32, 32, BY_KEY, mask=BY_KEY),
+    Variant(HOPPER, bfloat16, 64, 64, BY_KEY, bfloat16),
+]
 PROGRAMS = [
+    *(forward_kernel(variant, EVEN).program for variant in FOUR_CONSUMERS),
     *(forward_kernel(variant, size).program for variant, size, _, _ in COVERING),
     *(backward_kernel(variant, gradients, bias).program for variant, _, gradients, bias in COVERING),
     *(step_program(name, HOPPER, bfloat16) for name in ("merge_splits", "prepare_backward", "finish_backward")),

@@ -1,6 +1,7 @@
 """Our fused CUDA kernels."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..kernels.cuda import operators
 from ..kernels.cuda.arguments import MAX_LENGTH, Arguments
 from ..kernels.cuda.toolchain import ToolchainError, find_toolchain
 from ..kernels.cuda.variants import MAX_HEAD_DIM
+from ..masks._lowered import LoweredMask
 from ._base import AttentionCall, Backend
 from ._fused import needs_float32, with_positive_scale
 from ._operator_calls import transform_refusals
@@ -75,16 +77,23 @@ class Cutlass(Backend):
         return str(plan_forward(self._arguments(call)))
 
     def _arguments(self, call: AttentionCall) -> Arguments:
-        mask, blocks = call._mask, call._mask.blocks
         query, key, value = call.query, call.key, call.value
         if needs_float32(call):
             query, key, value = query.float(), key.float(), value.float()
         query, scale = with_positive_scale(query, call.scale)
         return Arguments(
-            *(query, key, value, call.bias, call.sinks, mask.dense),
+            *(query, key, value, call.bias, call.sinks, call._mask.dense),
             *(scale, call.softcap, call.dropout_p, self.portable),
-            -query.shape[2] if mask.min_diagonal is None else mask.min_diagonal,
-            call.key.shape[2] if mask.max_diagonal is None else mask.max_diagonal,
-            *(*mask.keys, *mask.queries, *mask.rows),
-            *(() if blocks is None else (blocks.layout, blocks.rows, blocks.columns, *blocks.by_query, *blocks.by_key)),
+            *structure_arguments(call._mask, query.shape[2], key.shape[2]),
         )
+
+
+def structure_arguments(mask: LoweredMask, q_len: int, k_len: int) -> tuple[Any, ...]:
+    """The fields of `Arguments` from the diagonals on."""
+    blocks = mask.blocks
+    return (
+        -q_len if mask.min_diagonal is None else mask.min_diagonal,
+        k_len if mask.max_diagonal is None else mask.max_diagonal,
+        *(*mask.keys, *mask.queries, *mask.rows),
+        *(() if blocks is None else (blocks.layout, blocks.rows, blocks.columns, *blocks.by_query, *blocks.by_key)),
+    )

@@ -15,6 +15,7 @@ from .variants import Target, Variant, padded_dim
 # Lengths, diagonals and job numbers are int32 in the kernels, and they add them to each other.
 MAX_LENGTH = 2**30 - 2048
 
+_SPANS = "key_start", "key_end", "query_start", "query_end", "row_start", "row_end"
 _NO_BLOCKS = bytes(params.BLOCKS.size)
 
 card = functools.cache(torch.cuda.get_device_properties)
@@ -69,9 +70,11 @@ class Arguments(NamedTuple):
         """The same call on tensors that the kernels can read."""
         sinks = None if self.sinks is None else self.sinks.float().contiguous()
         query, key, value = with_aligned_rows(self.query), with_aligned_rows(self.key), with_aligned_rows(self.value)
-        spans = [None if span is None else span.contiguous() for span in self[12:18]]
-        others: list[Any] = [*self[6:12], *spans, *self[18:]]
-        return Arguments(query, key, value, as_plane(self.bias), sinks, as_plane(self.mask), *others)
+        spans: dict[str, Any] = {
+            name: span.contiguous() for name in _SPANS if (span := getattr(self, name)) is not None
+        }
+        bias, mask = as_plane(self.bias), as_plane(self.mask)
+        return self._replace(query=query, key=key, value=value, bias=bias, sinks=sinks, mask=mask, **spans)
 
     @property
     def pending_scale(self) -> float:
@@ -116,8 +119,10 @@ class Visibility:
     def hides_tiles(self) -> bool:
         return self.is_positional() or self.counts is not None or any(span is not None for span in self.spans)
 
-    def widest_interval(self) -> int:
-        return max(0, min(self.columns, self.period + self.diagonals[1]) - max(0, self.diagonals[0]))
+    def reach(self, rows: int = 1) -> int:
+        """The most columns that so many neighbouring rows can see."""
+        lowest, highest = self.diagonals
+        return max(0, min(min(self.columns, self.period + highest) - max(0, lowest), highest - lowest + rows))
 
     def row_tiles(self, tile_rows: int) -> int:
         if self.counts is None:
@@ -167,7 +172,9 @@ class Schedule:
             head_bytes = visibility.columns * (key.shape[3] + value.shape[3]) * key.element_size()
             head_bytes = 2 * head_bytes if visibility.transposed else head_bytes // heads_per_key_head
             heads_per_group = max(1, min(properties.L2_cache_size // 3 // max(1, head_bytes), len(heads)))
+        full_groups, left_over = divmod(len(heads), heads_per_group)
+        groups = heads_per_group * jobs_per_head, heads_per_group, left_over or 1
         self.packed = params.SCHEDULE.pack(
-            *(address(self.next_job), jobs, jobs_per_head, splits),
-            *(query.shape[1], heads_per_key_head, heads_per_group, heads.start, heads.step),
+            *(address(self.next_job), jobs, jobs_per_head // splits, heads.start, heads.step, full_groups, 0),
+            *map(params.divisor, (*groups, query.shape[1], heads_per_key_head, splits)),
         )

@@ -31,6 +31,10 @@ class Context:
 
     def __init__(self, device: int) -> None:
         self._handle = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+        self._address = int(self._handle)
+
+    def is_current(self) -> bool:
+        return int(driver.cuCtxGetCurrent()[1]) == self._address
 
     def __enter__(self) -> None:
         _checked(driver.cuCtxPushCurrent(self._handle))
@@ -69,13 +73,25 @@ def _configuration(blocks: int, threads: int, shared_bytes: int, starts_early: b
     return configuration
 
 
+def launcher(program: Program, device: int, blocks: int) -> Callable[[bytes], None]:
+    """What runs the kernel, whose one argument is the given struct, on torch's current stream for `device`."""
+    function, own_context = load(program, device), context(device)
+    shape = blocks, program.threads, program.shared_bytes, program.starts_early
+
+    def run(params: bytes) -> None:
+        arguments = ctypes.c_char_p(params)
+        configuration = _configuration(*shape, torch._C._cuda_getCurrentRawStream(device))
+        if own_context.is_current():
+            _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
+        else:
+            with own_context:
+                _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
+
+    return run
+
+
 def launch(program: Program, device: int, blocks: int, params: bytes) -> None:
-    """Runs the kernel, whose one argument is the struct in `params`, on torch's current stream for `device`."""
-    function, arguments = load(program, device), ctypes.c_char_p(params)
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    configuration = _configuration(blocks, program.threads, program.shared_bytes, program.starts_early, stream)
-    with context(device):
-        _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
+    launcher(program, device, blocks)(params)
 
 
 def tensor_map(tensor: torch.Tensor, rows: int, slab: int) -> bytes:
@@ -85,34 +101,38 @@ def tensor_map(tensor: torch.Tensor, rows: int, slab: int) -> bytes:
 
 def mapper(like: torch.Tensor, rows: int, slab: int) -> Callable[[int], bytes]:
     """`tensor_map` for the tensor of this layout at any address."""
-    return functools.partial(_encode, like.get_device(), like.shape, like.stride(), rows, slab)
+    return _mapper(like.get_device(), like.shape, like.stride(), rows, slab)
 
 
 def matrix_map(device: int, address: int, matrices: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
     """The same for a stack of dense matrices of any element type, in boxes of `box_rows` by 128 bytes."""
     width = row_bytes // 2
-    return _encode(device, (1, matrices, rows, width), (0, rows * width, width, 1), box_rows, 64, address)
+    return _mapper(device, (1, matrices, rows, width), (0, rows * width, width, 1), box_rows, 64)(address)
 
 
-# A map holds no reference to the memory, so a cached one is right for any tensor with the same description.
-@functools.lru_cache(maxsize=4096)
-def _encode(device: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int, slab: int, address: int) -> bytes:
+@functools.lru_cache(maxsize=256)
+def _mapper(
+    device: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int, slab: int
+) -> Callable[[int], bytes]:
     # The stride of a dim of size 1 may be anything, but the driver checks it.
     byte_strides = [2 * strides[dim] if shape[dim] > 1 else 16 for dim in (2, 1, 0)]
-    with context(device):
-        encoded = _checked(
-            driver.cuTensorMapEncodeTiled(
-                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4,
-                address,
-                [driver.cuuint64_t(size) for size in reversed(shape)],
-                [driver.cuuint64_t(stride) for stride in byte_strides],
-                [driver.cuuint32_t(size) for size in (slab, rows, 1, 1)],
-                [driver.cuuint32_t(1)] * 4,
-                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                _SWIZZLES[slab],
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    description = (
+        [driver.cuuint64_t(size) for size in reversed(shape)],
+        [driver.cuuint64_t(stride) for stride in byte_strides],
+        [driver.cuuint32_t(size) for size in (slab, rows, 1, 1)],
+        [driver.cuuint32_t(1)] * 4,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        _SWIZZLES[slab],
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    element = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
+
+    # A map holds no reference to the memory, so a cached one is right for any tensor with the same description.
+    @functools.lru_cache(maxsize=512)
+    def encode(address: int) -> bytes:
+        with context(device):
+            encoded = _checked(driver.cuTensorMapEncodeTiled(element, 4, address, *description))
+        return ctypes.string_at(encoded.getPtr(), 128)
+
+    return encode

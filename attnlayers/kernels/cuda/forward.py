@@ -9,9 +9,9 @@ from . import driver, params
 from .arguments import Arguments, Schedule, Visibility, card, new_job_counter
 from .operands import address, deliver, empty_rows, view, writable
 from .programs import Kernel, forward_kernel, step_program
-from .relaunch import Launch, layouts
+from .relaunch import Launch, Memo, layouts
 from .tiling import key_splits, size_class
-from .variants import SizeClass, Variant
+from .variants import Variant
 
 
 class Plan(NamedTuple):
@@ -48,25 +48,33 @@ def plan_forward(call: Arguments) -> Plan:
     batch, heads, rows, _ = call.query.shape
     multiprocessors = card(call.query.get_device()).multi_processor_count
     visibility, variant = Visibility(call, packed_heads=packed_heads), call.variant()
-    size = size_class(batch * heads, rows, visibility.columns, multiprocessors)
-    kernel, splits = forward_kernel(variant, size), 1
-    if size is SizeClass.SMALL:
-        tiling = kernel.layout.tiling
-        jobs, key_tiles = (
-            batch * heads * visibility.row_tiles(tiling.tile_q),
-            -(-visibility.widest_interval() // tiling.tile_k),
-        )
-        splits = key_splits(jobs, key_tiles, multiprocessors * (1 if variant.target.hopper else 2))
+    size = size_class(batch * heads, rows, visibility.reach(), visibility.is_positional(), multiprocessors)
+    kernel = forward_kernel(variant, size)
+    tiling = kernel.layout.tiling
+    jobs = batch * heads * visibility.row_tiles(tiling.tile_q)
+    key_tiles = -(-visibility.reach(min(tiling.tile_q, visibility.period)) // tiling.tile_k)
+    splits = key_splits(jobs, key_tiles, multiprocessors * (1 if variant.target.hopper else 2))
     return Plan(call, visibility, variant, kernel, splits)
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """What a call allocates and launches."""
 
-    out_layout: tuple[torch.Size, tuple[int, ...]]
+    out_shape: torch.Size
+    out_strides: tuple[int, ...]
     partial_floats: int
     counts_jobs: bool
     launches: list[Launch]
+
+    def repeat(self, given: tuple[Any, ...]) -> Tensor:
+        """`given` is the fields of `Arguments`, then the LSE, the normalisers and the seed."""
+        query = given[0]
+        out = query.new_empty_strided(self.out_shape, self.out_strides)
+        partials = query.new_empty(self.partial_floats, dtype=torch.float32) if self.partial_floats else None
+        values = (*given, out, partials, new_job_counter(query) if self.counts_jobs else None)
+        for launch in self.launches:
+            launch(values)
+        return out
 
 
 def _sources(names: str) -> list[int]:
@@ -85,24 +93,22 @@ _CALL = [
     *_OUTPUTS,
 ]
 
-_MOST_PASSES = 1024
-known_passes: dict[tuple[Any, ...], _Pass] = {}
+known_passes: Memo[Pass] = Memo(1024)
+
+
+def situation_of(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that a `Pass` depends on."""
+    query, key, value = given[:3]
+    return query.get_device(), (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16, layouts(given)
 
 
 def run_forward(call: Arguments, lse: Tensor | None, normalisers: Tensor | None, seed: Tensor | None) -> Tensor:
     """Returns the output, and fills the other results that are given."""
-    query, given = call.query, (*call, lse, normalisers, seed)
-    device, misalignment = query.get_device(), (query.data_ptr() | call.key.data_ptr() | call.value.data_ptr()) % 16
-    situation = device, misalignment, layouts(given)
-    if (known := known_passes.get(situation)) is not None:
-        out = query.new_empty_strided(*known.out_layout)
-        partials = query.new_empty(known.partial_floats, dtype=torch.float32) if known.partial_floats else None
-        values = (*given, out, partials, new_job_counter(query) if known.counts_jobs else None)
-        for launch in known.launches:
-            launch(device, values)
-        return out
+    given = (*call, lse, normalisers, seed)
+    if (known := known_passes.get(situation := situation_of(given))) is not None:
+        return known.repeat(given)
 
-    plan, result = plan_forward(call), empty_rows(query, call.value.shape[3])
+    plan, result = plan_forward(call), empty_rows(call.query, call.value.shape[3])
     written = writable(result)
     if plan.visibility.packed_heads > 1 and not written.is_contiguous():
         written = written.new_empty(written.shape)
@@ -110,18 +116,14 @@ def run_forward(call: Arguments, lse: Tensor | None, normalisers: Tensor | None,
     deliver(result, written)
     pairs: Any = zip((*call, result), (*plan.call, written), strict=True)
     if all(old is new or old.data_ptr() == new.data_ptr() for old, new in pairs):  # so nothing was copied
-        if len(known_passes) >= _MOST_PASSES:
-            known_passes.clear()
-        known_passes[situation] = done
+        known_passes.keep(situation, done)
     return result
 
 
-def _run_plan(
-    plan: Plan, written: Tensor, lse: Tensor | None, normalisers: Tensor | None, seed: Tensor | None
-) -> _Pass:
+def _run_plan(plan: Plan, written: Tensor, lse: Tensor | None, normalisers: Tensor | None, seed: Tensor | None) -> Pass:
     call, visibility, variant, kernel, splits = plan
     (batch, heads, rows, head_dim), value_dim = call.query.shape, call.value.shape[3]
-    tiling, hopper = kernel.layout.tiling, variant.target.hopper
+    tiling, hopper, device = kernel.layout.tiling, variant.target.hopper, written.get_device()
 
     out = written.view(batch, heads, rows, value_dim) if visibility.packed_heads > 1 else written
     parts = batch * heads * rows * splits
@@ -149,11 +151,12 @@ def _run_plan(
     else:
         maps, record, sources = [], params.PORTABLE_FORWARD, _INPUTS + _CALL
         fields = [view(call.query), view(call.key), view(call.value), described, head_dim]
-    launches = [Launch(kernel.program, schedule.blocks, record, fields, values, sources, maps)]
+    launches = [Launch(driver.launcher(kernel.program, device, schedule.blocks), record, fields, values, sources, maps)]
     if splits > 1:
         merge = step_program("merge_splits", variant.target, variant.dtype)
-        fields = [outputs, call.pending_scale, splits, heads, rows, visibility.period, visibility.packed_heads]
-        launches.append(Launch(merge, parts // splits, params.MERGE_SPLITS, fields, values, _OUTPUTS))
+        sizes = splits, heads, rows, visibility.period, visibility.packed_heads, parts // splits
+        fields, blocks = [outputs, call.pending_scale, *sizes], -(-parts // splits * value_dim // (2 * merge.threads))
+        launches.append(Launch(driver.launcher(merge, device, blocks), params.MERGE_SPLITS, fields, values, _OUTPUTS))
     for launch in launches:
-        launch(out.get_device(), values)
-    return _Pass((written.shape, written.stride()), partial_floats, schedule.next_job is not None, launches)
+        launch(values)
+    return Pass(written.shape, written.stride(), partial_floats, schedule.next_job is not None, launches)

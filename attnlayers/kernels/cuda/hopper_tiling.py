@@ -6,6 +6,7 @@ from .variants import SizeClass, Variant, round_up
 # CUTLASS keeps the other instruction widths in a header that takes longer to parse.
 _COMMON_WIDTHS = {16, 32, 64, 96, 128, 192, 256}
 _BARRIER_BYTES = 256
+_NO_TURNS, _AT_PRODUCTS, _AT_EXPONENTIALS = range(3)  # as `Turns` in rota.cuh
 
 
 def _slab(columns: int) -> int:
@@ -20,9 +21,8 @@ def _tile_bytes(rows: int, columns: int) -> int:
 def _layout(variant: Variant, tiling: Tiling, rows: int, tiles: int, widths: set[int], **macros: int) -> Layout:
     consumers = tiling.warps // 4
     # The loaders' and the consumers' registers together fill the multiprocessor's 64K.
-    loaders, computers = (
-        (32, 160) if consumers == 3 else (40, 232) if variant.has_planes or variant.sparse else (24, 240)
-    )
+    of_two = (40, 232) if variant.has_planes or variant.sparse else (24, 240)
+    loaders, computers = {3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
     macros |= {"CONSUMERS": consumers, "LOADER_REGISTERS": loaders, "CONSUMER_REGISTERS": computers}
     if not widths <= _COMMON_WIDTHS:
         macros["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1
@@ -35,6 +35,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
     head_dim, value_dim = (dim if dim == 16 else round_up(dim, 32) for dim in (variant.head_dim, variant.value_dim))
     queries = tiling.owned_stages * _tile_bytes(tiling.tile_q, head_dim)
     streamed = tiling.stages * (_tile_bytes(tiling.tile_k, head_dim) + _tile_bytes(tiling.tile_k, value_dim))
+    is_crowded = tiling.warps == 16 and tiling.tile_k > 64  # scores and weights do not fit side by side
     return _layout(
         variant,
         tiling,
@@ -43,19 +44,36 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
         {tiling.tile_k, variant.value_dim},
         HEAD_SLAB=_slab(head_dim),
         VALUE_SLAB=_slab(value_dim),
-        # With wider heads the products are long enough to keep the consumers out of step by themselves.
-        TAKE_TURNS=int(tiling.warps > 4 and max(head_dim, value_dim) <= 64),
+        OVERLAPS=int(not is_crowded),
+        TURNS=_forward_turns(variant, tiling.warps // 4, is_crowded),
     )
 
 
+def _forward_turns(variant: Variant, consumers: int, is_crowded: bool) -> int:
+    dim = max(variant.head_dim, variant.value_dim)
+    if consumers == 1 or dim > 64 or is_crowded:
+        return _NO_TURNS  # long products, or many consumers, keep out of step by themselves
+    return _AT_EXPONENTIALS if consumers == 2 and variant.is_light else _AT_PRODUCTS
+
+
+def _consumers(variant: Variant, size: SizeClass) -> int:
+    """With narrow heads the softmax outlasts the products, and more warps hide more of its latencies."""
+    dim = max(variant.head_dim, variant.value_dim)
+    if size is SizeClass.SMALL:
+        return 1
+    if size is SizeClass.MEDIUM or dim > 64 or not variant.is_light or variant.sparse:
+        return 2
+    return 3 if size is SizeClass.LARGE and dim > 32 and variant.is_plain else 4  # four would halve tile_k
+
+
 def forward(variant: Variant, size: SizeClass) -> Layout:
-    consumers = 1 if size is SizeClass.SMALL else 2
-    if size is SizeClass.LARGE and variant.is_plain and max(variant.head_dim, variant.value_dim) <= 64:
-        consumers = 3  # the softmax outlasts the products here, and a third warpgroup keeps the tensor cores fed
+    consumers = _consumers(variant, size)
     # A thread holds value_dim / 2 outputs and 3/4 tile_k scores and weights, and needs some 50 more registers.
     widest = 128 if variant.value_dim <= 128 else 96 if variant.value_dim <= 192 else 80 if variant.is_plain else 64
     if variant.head_dim > 128 and variant.has_planes:
         widest = min(widest, 96)  # a longer product needs more descriptors, in registers that the planes want
+    if consumers == 4 and variant.value_dim > 32:
+        widest = 64
     if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
         widest = 64  # memory is the limit, and smaller tiles start the products sooner
     widths = (128, 64, 32) if variant.sparse else (128, 96, 80, 64, 48, 32)
@@ -87,7 +105,7 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
         STREAMED_SLAB=_slab(key_columns),
         # A consumer whose turn it is may wait for the next queries, which with one slot need the other's turn first.
         # With dropout the tensor cores are not the limit.
-        TAKE_TURNS=int(not shares_keys and tiling.stages > 1 and not variant.dropout),
+        TURNS=_AT_PRODUCTS if not shares_keys and tiling.stages > 1 and not variant.dropout else _NO_TURNS,
     )
 
 

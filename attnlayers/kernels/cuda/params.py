@@ -35,7 +35,8 @@ INTERVALS = Record("6Q8i")
 BLOCKS = Record("4Q12i")
 SCORING = Record(VIEW, VIEW, "2Q2f")
 DROPOUT = Record("QIf")
-SCHEDULE = Record("Q8i")
+DIVISOR = Record("3I")
+SCHEDULE = Record("Q6i", *[DIVISOR] * 6)
 OUTPUTS = Record(VIEW, "5Qi4x")
 WORKSPACE = Record("2Q3i4x")
 
@@ -47,7 +48,7 @@ HOPPER_FORWARD = _with_maps(3, FORWARD_CALL)
 HOPPER_BACKWARD = _with_maps(4, BACKWARD_CALL)
 PORTABLE_FORWARD = Record(VIEW, VIEW, VIEW, FORWARD_CALL, "i4x")
 PORTABLE_BACKWARD = Record(VIEW, VIEW, VIEW, VIEW, BACKWARD_CALL)
-MERGE_SPLITS = Record(OUTPUTS, "f5i")
+MERGE_SPLITS = Record(OUTPUTS, "f6i4x")
 PREPARE_BACKWARD = Record(WORKSPACE, VIEW, VIEW, "2Qf3i")
 FINISH_BACKWARD = Record(WORKSPACE, VIEW, "f4i4x")
 
@@ -57,3 +58,9 @@ INT8_QUANTISE = Record(INT8_TOKENS, "Qf4x")
 INT8_GATHER = Record(INT8_TOKENS, "3Q2i")
 INT8_STREAMING = Record(INT8_TOKENS, INT8_LAYER)
 INT8_TILED = _with_maps(3, INT8_TOKENS, INT8_LAYER, "3Q")
+
+
+@functools.lru_cache(maxsize=1024)
+def divisor(value: int) -> bytes:
+    shift = (value - 1).bit_length()
+    return DIVISOR.pack(value, -(-(2 ** (31 + shift)) // value), shift)

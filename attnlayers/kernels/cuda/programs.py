@@ -85,7 +85,6 @@ def forward_kernel(variant: Variant, size: SizeClass) -> Kernel:
         params.HOPPER_FORWARD if hopper else params.PORTABLE_FORWARD,
         f"{size.value} sizes",
         OWNS_KEYS=0,
-        MAY_SPLIT=int(size is SizeClass.SMALL),
     )
 
 
@@ -104,7 +103,6 @@ def backward_kernel(variant: Variant, gradients: Gradients, bias_gradient: BiasG
         OWNS_KEYS=int(gradients is not Gradients.QUERIES),
         ADDS_QUERY=int(gradients is Gradients.ALL),
         BIAS_GRADIENT=bias_gradient.value,
-        MAY_SPLIT=0,
     )
 
 

@@ -1,12 +1,25 @@
 """Repeats a launch on other tensors of the same layout. Planning one takes longer than a small kernel runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from . import driver, params
-from .compiler import Program
+from . import params
+
+T = TypeVar("T")
+
+
+class Memo(dict[Any, T]):
+    """A cache that starts afresh when it is full, so that a hit is a plain lookup."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+
+    def keep(self, key: Any, value: T) -> None:
+        if len(self) >= self.room:
+            self.clear()
+        self[key] = value
 
 
 def layouts(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -23,27 +36,27 @@ class Launch:
 
     def __init__(
         self,
-        program: Program,
-        blocks: int,
+        launcher: Callable[[bytes], None],
         record: params.Record,
         fields: Sequence[Any],
         values: Sequence[Any],
         sources: Sequence[int],
         maps: Sequence[Callable[[int], bytes]] = (),
     ) -> None:
-        self.program, self.blocks, self.packed, self.maps = program, blocks, record.pack(*fields), maps
-        words = memoryview(self.packed).cast("Q")
+        packed, map_bytes = record.pack(*fields), len(maps) * params.MAP.size
+        self.launcher, self.maps, self.fields = launcher, list(enumerate(maps)), packed[map_bytes:]
+        words = memoryview(packed).cast("Q")
         self.addresses = [
-            (word, source, words[word] - values[source].data_ptr())
+            (word - map_bytes // 8, source, words[word] - values[source].data_ptr())
             for word, source in zip(record.address_words, sources, strict=True)
             if words[word]
         ]
 
-    def __call__(self, device: int, values: Sequence[Any]) -> None:
-        packed = bytearray(self.packed)
-        words = memoryview(packed).cast("Q")
+    def __call__(self, values: Sequence[Any]) -> None:
+        fields = bytearray(self.fields)
+        words = memoryview(fields).cast("Q")
         for word, source, offset in self.addresses:
             words[word] = values[source].data_ptr() + offset
-        for source, describe in enumerate(self.maps):
-            packed[128 * source : 128 * source + 128] = describe(values[source].data_ptr())
-        driver.launch(self.program, device, self.blocks, bytes(packed))
+        parts: list[Any] = [describe(values[source].data_ptr()) for source, describe in self.maps]
+        parts.append(fields)
+        self.launcher(b"".join(parts))

@@ -23,12 +23,24 @@ class Layout(NamedTuple):
     macros: dict[str, int]
 
 
-def size_class(batch_heads: int, q_len: int, k_len: int, multiprocessors: int) -> SizeClass:
-    if q_len <= 64 or batch_heads * -(-q_len // 64) <= multiprocessors:
-        return SizeClass.SMALL  # taller tiles would be half empty, or leave multiprocessors idle
-    if min(q_len, k_len) < 1024 or batch_heads * q_len < 4 * 192 * multiprocessors:
-        return SizeClass.MEDIUM  # the largest tiles would lose more at the ragged edges than they gain
-    return SizeClass.LARGE
+def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, multiprocessors: int) -> SizeClass:
+    """`reach` is the most keys that a query can see."""
+
+    def jobs(tile_q: int) -> int:
+        return batch_heads * -(-q_len // tile_q)
+
+    def rows_per_multiprocessor(tile_q: int) -> float:
+        splits = key_splits(jobs(tile_q), -(-reach // 128), multiprocessors)
+        return tile_q * -(-jobs(tile_q) // multiprocessors) / splits
+
+    if q_len <= 64 or (jobs(64) <= multiprocessors and jobs(64) * reach < 2048 * multiprocessors):
+        return SizeClass.SMALL  # taller tiles would be half empty, or too few even with the keys shared out
+    if min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * 192 * multiprocessors:
+        return SizeClass.LARGE  # so the ragged edges and the last wave of jobs count for little
+    # Tiles of 256 queries are about a tenth faster, unless they straddle a diagonal.
+    if not is_positional and rows_per_multiprocessor(256) <= 1.1 * rows_per_multiprocessor(128):
+        return SizeClass.EVEN
+    return SizeClass.MEDIUM
 
 
 def key_splits(jobs: int, key_tiles: int, slots: int) -> int:

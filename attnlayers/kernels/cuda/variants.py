@@ -40,6 +40,7 @@ class Varies(enum.Enum):
 class SizeClass(enum.Enum):
     SMALL = "small"
     MEDIUM = "medium"
+    EVEN = "even"  # medium, and tiles of 256 queries fill the card evenly
     LARGE = "large"
 
 
@@ -80,6 +81,11 @@ class Variant(NamedTuple):
     def is_plain(self) -> bool:
         """Whether no feature needs registers of its own."""
         return not (self.has_planes or self.softcap or self.dropout or self.sparse)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether the softmax is nearly all the work on a score."""
+        return {self.bias, self.mask} <= {Varies.ABSENT, Varies.BY_KEY} and not (self.softcap or self.dropout)
 
     def for_backward(self) -> "Variant":
         """The backward kernels have one width for both dims, and fewer widths, since they cut tiles in halves."""

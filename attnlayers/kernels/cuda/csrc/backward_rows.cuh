@@ -31,7 +31,7 @@ struct BackwardCall {
   INLINE int k_len() const { return kOwnsKeys ? visibility.intervals.row_count : visibility.intervals.column_count; }
 
   INLINE const RowStatistics* statistics(const Corner& corner) const {
-    const int batch_head = corner.batch * schedule.heads + corner.head;
+    const int batch_head = schedule.batch_head(corner.batch, corner.head);
     return workspace.statistics + int64_t(batch_head) * workspace.statistics_blocks + corner.query / 16;
   }
 };
@@ -59,7 +59,7 @@ struct BackwardRows {
         sight(card.template sight<kColumns>(warp_row)),
         draws(call.dropout, batch_head()) {}
 
-  INLINE int batch_head() const { return job.batch * call.schedule.heads + job.head; }
+  INLINE int batch_head() const { return call.schedule.batch_head(job.batch, job.head); }
 
   struct Tile {
     int column;

@@ -24,48 +24,75 @@ struct ForwardRows {
   const Draws draws;
   OnlineSoftmax softmax;
 
-  INLINE ForwardRows(const ForwardCall& call, const Job<kTileK>& job, int warp_row)
+  INLINE ForwardRows(const ForwardCall& call, const Job<kTileK>& job, const Sight<kTileK>& sight, int warp_row)
       : call(call),
         job(job),
         first_row(job.row + warp_row),
         scorer(call.scoring, job.corner(0), warp_row, call.visibility.intervals.row_count),
-        draws(call.dropout, job.batch * call.schedule.heads + job.head) {}
+        draws(call.dropout, call.schedule.batch_head(job.batch, job.head)) {
+    // Else a row that sees nothing would have its warp search every tile for a peak.
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) if (sight.ranges[half].is_empty()) softmax.peak[half] = 0;
+  }
 
   INLINE void apply_planes(Fragment<kTileK>& scores, const typename TileScorer::Tiles& planes) const {
     scorer.apply(call.scoring, planes, scores);
   }
 
-  // Turns the scores into weights that are not normalised yet.
-  INLINE void absorb(Fragment<kTileK>& scores, const Sight<kTileK>& sight, int key) {
+  // Hides what the rows do not see, and moves their peaks.
+  INLINE void track(Fragment<kTileK>& scores, const Sight<kTileK>& sight, int key) {
     sight.hide(scores, call.visibility.blocks, job.batch, job.head, first_row, key);
-    softmax.absorb(scores, call.scoring.pending_scale());
+    softmax.track(scores, call.scoring.pending_scale());
+  }
+
+  // Turns the tracked scores into weights that are not normalised yet.
+  INLINE void weigh(Fragment<kTileK>& scores, int key) {
+    softmax.exponentiate(scores, call.scoring.pending_scale());
     draws.drop(call.dropout, scores, first_row, key);
   }
 
   template <int N>
   INLINE void store(const float (&output)[N]) const {
-    const Intervals& intervals = call.visibility.intervals;
     const Outputs& to = call.outputs;
-    const bool is_partial = kMaySplit && call.schedule.splits > 1;
-    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = first_row + fragment_row(half);
-      const bool exists = row < intervals.row_count, records = exists && lane() % 4 == 0;
-      const int columns = exists ? to.value_dim : 0;
-      const int64_t flat_row = int64_t(job.batch * call.schedule.heads + job.head) * intervals.row_count + row;
-      float sink = minus_infinity();
-      if (to.sinks && exists && !is_partial) sink = to.sink(job.head * intervals.packed_heads + row / intervals.period);
-      const RowResult result =
-          finish_row(softmax.peak[half], row_sum(softmax.sum[half]), call.scoring.pending_scale(), sink);
-      const float factor = kDropout ? result.factor * call.dropout.boost : result.factor;
-      if (is_partial) {
-        const int64_t part = flat_row * call.schedule.splits + job.split;
-        store_row<F32>(output, half, factor, reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim),
-                       columns);
-        if (records) to.partial_normalisers[part] = result.normaliser;
-      } else {
-        store_row<Element>(output, half, factor, to.out.row(job.batch, job.head, row), columns);
-        if (records) to.record(flat_row, result);
+    const float totals[2] = {row_sum(softmax.sum[0]), row_sum(softmax.sum[1])};
+    if (call.schedule.splits.value > 1) return store_part(output, totals);
+    float factors[2];
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) factors[half] =
+        totals[half] == 0 ? 0 : __fdividef(1, totals[half]);
+    if (to.sinks || to.lse) {
+      const Intervals& intervals = call.visibility.intervals;
+      CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+        float sink = minus_infinity();
+        if (to.sinks && exists(half)) sink = to.sinks[job.head * intervals.packed_heads + row(half) / intervals.period];
+        const RowResult result = finish_row(softmax.peak[half], totals[half], call.scoring.pending_scale(), sink);
+        factors[half] = result.factor;
+        if (records(half)) to.record(flat_row(half), result);
       }
     }
+    char* const upper_row = to.out.row(job.batch, job.head, row(0));
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) store_row<Element>(
+        output, half, boosted(factors[half]), upper_row + 8 * half * to.out.row_stride, columns(half));
+  }
+
+ private:
+  template <int N>
+  INLINE void store_part(const float (&output)[N], const float (&totals)[2]) const {
+    const Outputs& to = call.outputs;
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      const RowResult result =
+          finish_row(softmax.peak[half], totals[half], call.scoring.pending_scale(), minus_infinity());
+      const int64_t part = flat_row(half) * call.schedule.splits.value + job.split;
+      char* const target = reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim);
+      store_row<F32>(output, half, boosted(result.factor), target, columns(half));
+      if (records(half)) to.partial_normalisers[part] = result.normaliser;
+    }
+  }
+
+  INLINE int row(int half) const { return first_row + fragment_row(half); }
+  INLINE bool exists(int half) const { return row(half) < call.visibility.intervals.row_count; }
+  INLINE bool records(int half) const { return exists(half) && lane() % 4 == 0; }
+  INLINE int columns(int half) const { return exists(half) ? call.outputs.value_dim : 0; }
+  INLINE float boosted(float factor) const { return kDropout ? factor * call.dropout.boost : factor; }
+  INLINE int64_t flat_row(int half) const {
+    return int64_t(call.schedule.batch_head(job.batch, job.head)) * call.visibility.intervals.row_count + row(half);
   }
 };

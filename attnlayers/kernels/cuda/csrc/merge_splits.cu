@@ -1,21 +1,22 @@
-// Joins the partial results of jobs that shared a row's keys. A block takes one row, and a thread two columns.
+// Joins the partial results of jobs that shared a row's keys. A thread takes two columns of one row.
 #include "outputs.cuh"
 
 struct Params {
   Outputs outputs;
   float scale;
-  int splits, heads, rows, period, packed_heads;
+  int splits, heads, rows, period, packed_heads, flat_rows, unused;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const __grid_constant__ Params p) {
   const Outputs& to = p.outputs;
-  const int row = blockIdx.x % p.rows, head = blockIdx.x / p.rows % p.heads, batch = blockIdx.x / p.rows / p.heads;
-  const int column = 2 * threadIdx.x;
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, pairs = to.value_dim / 2;
+  const int flat_row = thread / pairs, pair = thread % pairs;
+  const int row = flat_row % p.rows, head = flat_row / p.rows % p.heads, batch = flat_row / p.rows / p.heads;
   await_previous_kernel();
-  if (column >= to.value_dim) return;
-  const Normaliser* parts = to.partial_normalisers + int64_t(blockIdx.x) * p.splits;
-  const float* partials = to.partial_outputs + int64_t(blockIdx.x) * p.splits * to.value_dim + column;
+  if (flat_row >= p.flat_rows) return;
+  const Normaliser* parts = to.partial_normalisers + flat_row * p.splits;
+  const float* partials = to.partial_outputs + flat_row * p.splits * to.value_dim + 2 * pair;
 
   // The time is all memory latency, so loads go out a batch at a time.
   constexpr int kBatch = 16;
@@ -40,7 +41,7 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
     }
   }
   const RowResult result = finish_row(peak, total, p.scale, to.sink(head * p.packed_heads + row / p.period));
-  reinterpret_cast<Pair*>(to.out.row(batch, head, row))[threadIdx.x] =
+  reinterpret_cast<Pair*>(to.out.row(batch, head, row))[pair] =
       Element::pack(sum.x * result.factor, sum.y * result.factor);
-  if (threadIdx.x == 0) to.record(blockIdx.x, result);
+  if (pair == 0) to.record(flat_row, result);
 }

@@ -3,15 +3,30 @@
 #include "visibility.cuh"
 
 constexpr bool kOwnsKeys = OWNS_KEYS;
-constexpr bool kMaySplit = MAY_SPLIT;
+
+// Divides numbers below 2^31 by one product. The hardware has no division, and a job's would outlast a short job.
+struct Divisor {
+  unsigned value, reciprocal, shift;
+
+  struct Result {
+    int quotient, remainder;
+  };
+
+  INLINE Result divide(unsigned number) const {
+    const unsigned quotient = __umulhi(2 * number, reciprocal) >> shift;
+    return {int(quotient), int(number - quotient * value)};
+  }
+};
 
 // Jobs run through groups of heads whose columns fit in L2 together, and within a group the longest come first.
 struct Schedule {
   int* next_job;  // zeroed. Null if all jobs are equally long, and persistent blocks can simply stride.
-  int jobs, jobs_per_head;
-  int splits;  // jobs that share one tile of rows, each taking some of its columns
-  int heads, heads_per_key_head, heads_per_group;
+  int jobs, row_tiles;
   int first_head, head_step;  // which of the batch * heads take part
+  int full_groups, unused;
+  Divisor jobs_per_group, heads_per_group, heads_in_last_group;
+  Divisor heads, heads_per_key_head;
+  Divisor splits;  // jobs that share one tile of rows, each taking some of its columns
 
   // Called by a whole warp.
   INLINE int job_after(int job) const {
@@ -19,16 +34,18 @@ struct Schedule {
     return gridDim.x + uniform(lane() == 0 ? atomicAdd(next_job, 1) : 0);
   }
 
+  INLINE int batch_head(int batch, int head) const { return batch * heads.value + head; }
+
   struct Place {
-    int batch, head, rank;
+    int batch, head, rank, split;
   };
 
-  INLINE Place locate(unsigned job) const {
-    const unsigned group_jobs = heads_per_group * jobs_per_head;
-    const unsigned group = job / group_jobs, within = job % group_jobs, first_job = job - within;
-    const unsigned members = first_job + group_jobs <= jobs ? heads_per_group : (jobs - first_job) / jobs_per_head;
-    const unsigned head = first_head + (group * heads_per_group + within % members) * head_step;
-    return {int(head / heads), int(head % heads), int(within / members)};
+  INLINE Place locate(int job) const {
+    const auto [group, within] = jobs_per_group.divide(job);
+    const auto [place, member] = (group < full_groups ? heads_per_group : heads_in_last_group).divide(within);
+    const auto [batch, head] = heads.divide(first_head + (group * heads_per_group.value + member) * head_step);
+    const auto [rank, split] = splits.divide(place);
+    return {batch, head, rank, split};
   }
 };
 
@@ -67,23 +84,31 @@ struct JobCard {
 
   // Called by a whole warp, which all get the job back. It visits the tiles that any row sees.
   INLINE Job<kTileColumns> fill(const Schedule& schedule, const Visibility& visibility, int index) {
-    const auto [batch, head, rank] = schedule.locate(index);
-    const unsigned splits = kMaySplit ? schedule.splits : 1;
+    const auto [batch, head, rank, split] = schedule.locate(index);
+    const Intervals& intervals = visibility.intervals;
     Job<kTileColumns> next = {batch, head};
-    next.row = kTileRows * row_tile(visibility.blocks, batch, head, rank / splits, schedule.jobs_per_head / splits);
-    next.key_head = unsigned(head) / schedule.heads_per_key_head;
-    next.split = rank % splits;
-    next.real = visibility.intervals.sample(batch);
+    next.row = kTileRows * row_tile(visibility.blocks, batch, head, rank, schedule.row_tiles);
+    next.key_head = schedule.heads_per_key_head.divide(head).quotient;
+    next.split = split;
+    next.real = intervals.sample(batch);
 
-    Range seen = {visibility.intervals.column_count, 0};
-    CUTE_NO_UNROLL for (int row = lane(); row < kTileRows; row += 32) {
-      const Range columns = ranges[row] = visibility.intervals.columns_of(next.real, batch, next.row + row);
+    Range seen = {intervals.column_count, 0};
+    auto note = [&](int row, Range columns) {
+      ranges[row] = columns;
       if (!columns.is_empty()) seen = {min(seen.start, columns.start), max(seen.end, columns.end)};
+    };
+    if (kTileRows % 32 == 0 && intervals.is_band()) {  // straight code, since short jobs wait for this
+      CUTE_UNROLL for (int row = 0; row < kTileRows; row += 32)
+          note(row + lane(), intervals.band_of(next.real, next.row + row + lane()));
+    } else {
+      CUTE_NO_UNROLL for (int row = lane(); row < kTileRows; row += 32)
+          note(row, intervals.columns_of(next.real, batch, next.row + row));
     }
     seen = {__reduce_min_sync(kWholeWarp, seen.start), __reduce_max_sync(kWholeWarp, seen.end)};
     if (!seen.is_empty()) kSparse ? visit_listed(next, visibility.blocks, seen) : visit_all(next, seen);
-    if (splits > 1) {
-      const int share = (next.steps + splits - 1) / splits, skipped = min(next.steps, next.split * share);
+    if (schedule.splits.value > 1) {
+      const int share = schedule.splits.divide(next.steps + schedule.splits.value - 1).quotient;
+      const int skipped = min(next.steps, split * share);
       next.first += skipped * (kSparse ? 1 : kTileColumns);
       next.steps = min(share, next.steps - skipped);
     }

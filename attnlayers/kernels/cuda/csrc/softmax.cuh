@@ -35,27 +35,38 @@ struct OnlineSoftmax {
   float peak[2] = {minus_infinity(), minus_infinity()};
   float sum[2] = {0, 0};  // of this thread's columns
   float correction[2];
+  // For the whole warp: whether the last tile moved a peak, and whether a peak is large.
+  bool has_moved = false, is_far = false;
 
-  // Turns scores into weights that are not normalised yet.
+  // Moves the peaks as far as these scores need. For most tiles a bound on each thread's own scores shows that none do.
   template <int N>
-  INLINE void absorb(float (&scores)[N], float scale) {
+  INLINE void track(const float (&scores)[N], float scale) {
     const float to_exponent = scale * kLog2E;
-    float shift[2];
-    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      float even = scores[2 * half], odd = scores[2 * half + 1];
-      CUTE_UNROLL for (int i = 4 + 2 * half; i < N; i += 4) {
-        even = fmaxf(even, scores[i]);
-        odd = fmaxf(odd, scores[i + 1]);
-      }
-      const float top = row_max(fmaxf(even, odd));
-      const float lag = (peak[half] - top) * to_exponent;
-      const bool follows = lag < -kSlack;  // false for the NaN of a row that is still all -inf
-      correction[half] = follows ? fast_exp2(lag) : 1.f;
-      peak[half] = follows ? top : peak[half];
-      sum[half] *= correction[half];
-      shift[half] = finite_peak(half) * to_exponent;
+    float top[2] = {bound(scores, 0), bound(scores, 1)};
+    const bool stays = (top[0] - peak[0]) * to_exponent <= kSlack & (top[1] - peak[1]) * to_exponent <= kSlack;
+    has_moved = !__all_sync(kWholeWarp, stays);
+    if (HOPPER && !has_moved) return;  // the mma.sync kernels lack the registers for this branch
+    CUTE_UNROLL for (float& row_top : top) row_top = row_max(row_top);
+    if (HOPPER && !__all_sync(kWholeWarp, top[0] > 0 & top[1] > 0)) {
+      CUTE_UNROLL for (int half = 0; half < 2; ++half) top[half] = row_max(maximum(scores, half));
     }
-    if (__any_sync(kWholeWarp, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestFusedShift)) {
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      const float lag = (peak[half] - top[half]) * to_exponent;
+      const bool follows = lag < -kSlack;  // false for the NaN of a row that is still all -inf
+      correction[half] = fast_exp2(follows ? lag : 0);
+      peak[half] = follows ? top[half] : peak[half];
+      sum[half] *= correction[half];
+    }
+    const float farthest = fmaxf(fabsf(finite_peak(0)), fabsf(finite_peak(1)));
+    is_far = __any_sync(kWholeWarp, farthest * to_exponent > kLargestFusedShift);
+  }
+
+  // Turns the tracked scores into weights that are not normalised yet.
+  template <int N>
+  INLINE void exponentiate(float (&scores)[N], float scale) {
+    const float to_exponent = scale * kLog2E;
+    float shift[2] = {finite_peak(0) * to_exponent, finite_peak(1) * to_exponent};
+    if (is_far) {
       CUTE_UNROLL for (int i = 0; i < N; ++i) scores[i] -= finite_peak(half_of(i));
       shift[0] = shift[1] = 0;
     }
@@ -65,14 +76,36 @@ struct OnlineSoftmax {
     }
   }
 
-  // Brings the output of the earlier tiles to the peak of the last one absorbed.
+  // Brings the output of the earlier tiles to the peak of the last one tracked.
   template <int N>
   INLINE void rescale(float (&output)[N]) const {
-    if (__any_sync(kWholeWarp, correction[0] != 1.f || correction[1] != 1.f)) {
+    if (has_moved) {
       CUTE_UNROLL for (int i = 0; i < N; ++i) output[i] *= correction[half_of(i)];
     }
   }
 
  private:
   INLINE float finite_peak(int half) const { return peak[half] == minus_infinity() ? 0.f : peak[half]; }
+
+  template <int N>
+  static INLINE float maximum(const float (&scores)[N], int half) {
+    float even = scores[2 * half], odd = scores[2 * half + 1];
+    CUTE_UNROLL for (int i = 4 + 2 * half; i < N; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
+    }
+    return fmaxf(even, odd);
+  }
+
+  // The maximum, but on Hopper at least 0: positive floats are ordered as integers are, and it has an instruction for
+  // the largest of three integers.
+  template <int N>
+  static INLINE float bound(const float (&scores)[N], int half) {
+    if (!HOPPER) return maximum(scores, half);
+    int top = 0;
+    CUTE_UNROLL for (int i = 2 * half; i < N; i += 4) {
+      top = __vimax3_s32(top, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+    }
+    return __int_as_float(top);
+  }
 };

@@ -29,17 +29,25 @@ struct Intervals {
   int period, packed_heads;  // row_count is their product: grouped heads may share a tile
 
   INLINE Sample sample(int batch) const {
+    if (columns.is_open() && rows.is_open()) return {{0, column_count}, {0, period}};
     return {columns.read(batch, batch, column_count), rows.read(batch, batch, period)};
+  }
+
+  // Whether `band_of` says all that `columns_of` does.
+  INLINE bool is_band() const { return per_row.is_open() && packed_heads == 1; }
+
+  INLINE Range band_of(const Sample& sample, int row) const {
+    const int end = sample.rows.covers(row, 1) ? min(sample.columns.end, row + max_diagonal + 1) : 0;
+    return {max(sample.columns.start, row + min_diagonal), end};
   }
 
   INLINE Range columns_of(const Sample& sample, int batch, int row) const {
     if (row >= row_count) return {0, 0};
     if (row >= period) row %= period;
-    if (!sample.rows.covers(row, 1)) return {0, 0};
+    const Range band = band_of(sample, row);
     const Range own =
         per_row.read(int64_t(batch) * start_stride + row, int64_t(batch) * end_stride + row, column_count);
-    return {max(max(own.start, sample.columns.start), row + min_diagonal),
-            min(min(own.end, sample.columns.end), row + max_diagonal + 1)};
+    return {max(own.start, band.start), min(own.end, band.end)};
   }
 };
 

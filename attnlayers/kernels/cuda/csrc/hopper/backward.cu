@@ -5,6 +5,7 @@
 // consumer takes half of the queries for the scores, and half of the columns of dK and dV.
 #include "../backward_rows.cuh"
 #include "pipeline.cuh"
+#include "rota.cuh"
 #include "tile.cuh"
 #include "wgmma.cuh"
 
@@ -85,7 +86,7 @@ INLINE void load_keys(const Params& p, Shared& shared) {
 struct Consumer {
   const BackwardCall& call;
   Shared& shared;
-  const Rota<kConsumers> rota;
+  const Rota rota;
   const int warp_row = uniform(threadIdx.x / 32 % 4 * 16);
   unsigned key_turn = 0, turn = 0;
 
@@ -138,7 +139,7 @@ struct Consumer {
                                     queries.summed_over_columns(first_query()));
       issue_product<ScoreMma, kDim>(grad_weights, values.summed_over_columns(first_key()),
                                     grad_outs.summed_over_columns(first_query()));
-      if (step > 0) rota.pass();
+      if (step > 0) rota.pass(Turns::kProducts);
       cute::warpgroup_wait<0>();
       pin(scores);
       pin(grad_weights);
@@ -166,7 +167,7 @@ struct Consumer {
         pin(grad_value);
         if constexpr (!kSharesKeys) pin(weights), pin(grad_scores);
       };
-      rota.await();
+      rota.await(Turns::kProducts);
       if (kAddsQuery && step > 0) {
         Fragment<kQueryColumns> grad_query;
         issue_previous_query(grad_query);
@@ -182,7 +183,7 @@ struct Consumer {
       if constexpr (kSharesKeys && !kAddsQuery) shared.posted_ring.release(turn);
       previous_query = query;
     }
-    rota.pass();
+    rota.pass(Turns::kProducts);
     if constexpr (kAddsQuery) {
       Fragment<kQueryColumns> grad_query;
       issue_previous_query(grad_query);
@@ -207,5 +208,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_hopper_backw
   run_roles<Shared>(
       [&](Shared& shared) { load_queries(p, shared); }, [&](Shared& shared) { load_keys(p, shared); },
       [&](Shared& shared) { shared.pipeline.load_planes(p.call.scoring, p.call.q_len(), p.call.k_len()); },
-      [&](Shared& shared, int group) { Consumer{p.call, shared, Rota<kConsumers>(group)}.run(); });
+      [&](Shared& shared, int group) { Consumer{p.call, shared, Rota(group)}.run(); });
 }

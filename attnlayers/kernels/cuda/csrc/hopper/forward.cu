@@ -1,10 +1,12 @@
 // Attention forward for sm_90a: Q·Kᵀ, softmax and P·V in one launch. Each consumer takes 64 query rows.
 #include "../forward_rows.cuh"
 #include "pipeline.cuh"
+#include "rota.cuh"
 #include "tile.cuh"
 #include "wgmma.cuh"
 
 constexpr int kTileQ = TILE_Q, kTileK = TILE_K;
+constexpr bool kOverlaps = OVERLAPS;
 
 using ScoreMma = WGMMA(TILE_K, ELEMENT, SS)<gmma::Major::K, gmma::Major::K>;
 using OutputMma = WGMMA(VALUE_DIM, ELEMENT, RS)<gmma::Major::K, gmma::Major::MN>;
@@ -69,76 +71,121 @@ INLINE void load_values(const Params& p, Shared& shared) {
 struct Consumer {
   const ForwardCall& call;
   Shared& shared;
-  const Rota<kConsumers> rota;
+  const Rota rota;
   unsigned query_turn = 0, turn = 0;
 
   INLINE void run() {
     const int warp_row = (threadIdx.x / 32 - 4) * 16;
     shared.pipeline.follow([&](const TileJob&, const auto& card) { return card.template sight<kTileK>(warp_row); },
                            [&](const TileJob& job, const Sight<kTileK>& sight) {
-                             Rows rows(call, job, warp_row);
-                             Fragment<VALUE_DIM> output = {};
-                             if (job.steps > 0) attend(job, sight, rows, output);
+                             Rows rows(call, job, sight, warp_row);
+                             Output output = {};
+                             if (job.steps > 0) {
+                               shared.query_ring.wait_until_filled(query_turn);
+                               if constexpr (kOverlaps) attend_overlapped(job, sight, rows, output);
+                               else attend_in_order(job, sight, rows, output);
+                               ++query_turn;
+                             }
                              rows.store(output);
                            });
   }
 
  private:
-  // The softmax of one tile runs under the P·V product of the tile before it.
-  INLINE void attend(const TileJob& job, const Sight<kTileK>& sight, Rows& rows, Fragment<VALUE_DIM>& output) {
-    Fragment<kTileK> scores;
-    Operand<kTileK> weights;
+  using Scores = Fragment<kTileK>;
+  using Weights = Operand<kTileK>;
+  using Output = Fragment<VALUE_DIM>;
 
-    auto issue_scores = [&] {
-      const auto& queries = shared.queries[shared.query_ring.slot(query_turn)];
-      issue_product<ScoreMma, HEAD_DIM>(scores, queries.summed_over_columns(64 * rota.group),
-                                        shared.keys[shared.key_ring.slot(turn)].summed_over_columns());
-    };
-    auto absorb_scores = [&](int step, int key) {
-      pin(scores);
-      shared.key_ring.release(turn);
-      if (step == job.steps - 1) shared.query_ring.release(query_turn);
-      shared.pipeline.with_planes(turn, [&](const auto& planes) { rows.apply_planes(scores, planes); });
-      rows.absorb(scores, sight, key);
-    };
-    auto issue_output = [&] {
-      shared.value_ring.wait_until_filled(turn - 1);
-      issue_accumulate<OutputMma>(output, weights, shared.values[shared.value_ring.slot(turn - 1)].summed_over_rows());
-    };
-    auto await_output = [&] {
+  // The weights take the scores' registers, and the other consumers fill the waits.
+  INLINE void attend_in_order(const TileJob& job, const Sight<kTileK>& sight, Rows& rows, Output& output) {
+    CUTE_NO_UNROLL for (int step = 0; step < job.steps; ++step, ++turn) {
+      Scores scores;
+      Weights weights;
+      const int key = job.column_at(step);
+      shared.key_ring.wait_until_filled(turn);
+      issue_scores(scores);
+      shared.value_ring.wait_until_filled(turn);
       cute::warpgroup_wait<0>();
-      pin(output);
-      pin(weights);
-      shared.value_ring.release(turn - 1);
-    };
+      track(scores, rows, sight, key, step == job.steps - 1);
+      rows.softmax.rescale(output);
+      weigh(scores, rows, key);
+      pack_operand(scores, weights);
+      issue_output(output, weights, turn);
+      await_output(output, weights, turn);
+    }
+  }
 
+  // The softmax of one tile runs under the P·V product of the tile before it.
+  INLINE void attend_overlapped(const TileJob& job, const Sight<kTileK>& sight, Rows& rows, Output& output) {
+    Scores scores;
+    Weights weights;
     const int first_key = job.column_at(0);
-    shared.query_ring.wait_until_filled(query_turn);
     shared.key_ring.wait_until_filled(turn);
-    issue_scores();
+    issue_scores(scores);
     cute::warpgroup_wait<0>();
-    absorb_scores(0, first_key);
+    track(scores, rows, sight, first_key, job.steps == 1);
+    weigh(scores, rows, first_key);
     pack_operand(scores, weights);
     ++turn;
     CUTE_NO_UNROLL for (int step = 1; step < job.steps; ++step, ++turn) {
       const int key = job.column_at(step);
       shared.key_ring.wait_until_filled(turn);
-      rota.await();
-      issue_scores();
-      issue_output();
-      rota.pass();
-      cute::warpgroup_wait<1>();
-      absorb_scores(step, key);
-      // This wait returns at once. It stops ptxas from sinking the exponentials below the wait for P·V.
-      pin(scores);
+      rota.await(Turns::kProducts);
+      issue_scores(scores);
       shared.value_ring.wait_until_filled(turn - 1);
-      await_output();
-      pack_operand(scores, weights);
-      rows.softmax.rescale(output);
+      issue_output(output, weights, turn - 1);
+      rota.pass(Turns::kProducts);
+      cute::warpgroup_wait<1>();
+      track(scores, rows, sight, key, step == job.steps - 1);
+      if constexpr (kTurns == Turns::kExponentials) {
+        // P·V is short here. Once it is over, the weights can be packed between the exponentials.
+        await_output(output, weights, turn - 1);
+        rows.softmax.rescale(output);
+        weigh(scores, rows, key);
+        pack_operand(scores, weights);
+      } else {
+        weigh(scores, rows, key);
+        // This wait returns at once. It stops ptxas from sinking the exponentials below the wait for P·V.
+        pin(scores);
+        shared.value_ring.wait_until_filled(turn - 1);
+        await_output(output, weights, turn - 1);
+        pack_operand(scores, weights);
+        rows.softmax.rescale(output);
+      }
     }
-    issue_output();
-    await_output();
-    ++query_turn;
+    shared.value_ring.wait_until_filled(turn - 1);
+    issue_output(output, weights, turn - 1);
+    await_output(output, weights, turn - 1);
+  }
+
+  INLINE void issue_scores(Scores& scores) {
+    const auto& queries = shared.queries[shared.query_ring.slot(query_turn)];
+    issue_product<ScoreMma, HEAD_DIM>(scores, queries.summed_over_columns(64 * rota.group),
+                                      shared.keys[shared.key_ring.slot(turn)].summed_over_columns());
+  }
+
+  INLINE void track(Scores& scores, Rows& rows, const Sight<kTileK>& sight, int key, bool is_last) {
+    pin(scores);
+    shared.key_ring.release(turn);
+    if (is_last) shared.query_ring.release(query_turn);
+    shared.pipeline.with_planes(turn, [&](const auto& planes) { rows.apply_planes(scores, planes); });
+    rows.track(scores, sight, key);
+  }
+
+  INLINE void weigh(Scores& scores, Rows& rows, int key) {
+    rota.await(Turns::kExponentials);
+    rows.weigh(scores, key);
+    rota.pass(Turns::kExponentials, rows.softmax.sum[0] + rows.softmax.sum[1]);
+  }
+
+  INLINE void issue_output(Output& output, Weights& weights, unsigned of_turn) {
+    issue_accumulate<OutputMma>(output, weights, shared.values[shared.value_ring.slot(of_turn)].summed_over_rows());
+  }
+
+  INLINE void await_output(Output& output, Weights& weights, unsigned of_turn) {
+    cute::warpgroup_wait<0>();
+    pin(output);
+    pin(weights);
+    shared.value_ring.release(of_turn);
   }
 };
 
@@ -148,5 +195,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_hopper_forwa
   run_roles<Shared>(
       [&](Shared& shared) { load_queries_and_keys(p, shared); }, [&](Shared& shared) { load_values(p, shared); },
       [&](Shared& shared) { shared.pipeline.load_planes(p.call.scoring, intervals.row_count, intervals.column_count); },
-      [&](Shared& shared, int group) { Consumer{p.call, shared, Rota<kConsumers>(group)}.run(); });
+      [&](Shared& shared, int group) { Consumer{p.call, shared, Rota(group)}.run(); });
 }

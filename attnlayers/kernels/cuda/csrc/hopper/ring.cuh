@@ -42,20 +42,3 @@ struct Ring {
     publish_own(turn);
   }
 };
-
-// Warpgroups take turns on the tensor cores, so that one's softmax runs under another's products.
-template <int kGroups>
-struct Rota {
-  static constexpr bool kOn = TAKE_TURNS;
-  int group;
-
-  INLINE explicit Rota(int group) : group(group) {
-    if (group == kGroups - 1) pass();
-  }
-  INLINE void await() const {
-    if constexpr (kOn) cutlass::arch::NamedBarrier::sync(256, group);
-  }
-  INLINE void pass() const {
-    if constexpr (kOn) cutlass::arch::NamedBarrier::arrive(256, group == kGroups - 1 ? 0 : group + 1);
-  }
-};

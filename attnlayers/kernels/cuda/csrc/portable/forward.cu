@@ -28,7 +28,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
   const Intervals& intervals = call.visibility.intervals;
   const Job<kTileK>& job = shared.card.job;
   const int warp_row = threadIdx.x / 32 * 16 * kFragments, steps = uniform(job.steps);
-  Rows rows[] = {Rows(call, job, warp_row + 16 * M)...};
+  Rows rows[] = {Rows(call, job, shared.card.sight<kTileK>(warp_row + 16 * M), warp_row + 16 * M)...};
   Fragment<VALUE_DIM> output[kFragments] = {};
 
   auto load_keys = [&](int key) {
@@ -50,7 +50,8 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     (rows[M].apply_planes(scores[M], shared.planes), ...);
     await_copies();
     if (step + 1 < steps) load_keys(job.column_at(step + 1));
-    (rows[M].absorb(scores[M], shared.card.sight<kTileK>(warp_row + 16 * M), key), ...);
+    (rows[M].track(scores[M], shared.card.sight<kTileK>(warp_row + 16 * M), key), ...);
+    (rows[M].weigh(scores[M], key), ...);
     (pack_operand(scores[M], weights[M]), ...);
     (rows[M].softmax.rescale(output[M]), ...);
     add_times(output, weights, shared.values);

@@ -1,0 +1,46 @@
+"""The arithmetic and the rules by which the host plans a launch. They need no GPU."""
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from attnlayers.kernels.cuda import params
+from attnlayers.kernels.cuda.tiling import key_splits, size_class
+from attnlayers.kernels.cuda.variants import SizeClass
+
+LARGEST = 2**31 - 1
+
+
+@given(st.integers(1, LARGEST), st.integers(0, LARGEST))
+@example(1, LARGEST)
+@example(7, LARGEST)
+@example(2**30 + 1, LARGEST)
+def test_a_divisor_gives_the_exact_quotient(value, number):
+    _, reciprocal, shift = params.DIVISOR.unpack(params.divisor(value))
+    multiple = number // value * value
+    for dividend in (number, multiple, max(0, multiple - 1)):
+        assert 2 * dividend * reciprocal >> 32 + shift == dividend // value
+
+
+@given(st.integers(1, 500), st.integers(0, 5000), st.integers(1, 300))
+def test_split_keys_fit_the_card_and_leave_no_job_idle(jobs, key_tiles, slots):
+    splits = key_splits(jobs, key_tiles, slots)
+    assert splits == 1 or (jobs * splits <= slots and (splits - 1) * -(-key_tiles // splits) < key_tiles)
+
+
+@pytest.mark.parametrize(
+    ("batch_heads", "q_len", "reach", "is_positional", "expected"),
+    [
+        (4096, 1, 100_000, False, "small"),
+        (12, 200, 200, False, "small"),
+        (8, 1000, 9000, False, "even"),  # few jobs, but keys enough to share out
+        (700, 128, 128, False, "medium"),  # half of a tall tile would be empty
+        (700, 500, 500, False, "even"),
+        (700, 500, 500, True, "medium"),
+        (34, 1000, 1000, False, "medium"),  # four tall tiles would make a wave of their own
+        (64, 8000, 8000, True, "large"),
+        (64, 8000, 257, True, "medium"),  # a narrow window
+    ],
+)
+def test_size_classes(batch_heads, q_len, reach, is_positional, expected):
+    assert size_class(batch_heads, q_len, reach, is_positional, 132) is SizeClass(expected)

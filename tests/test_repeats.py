@@ -1,0 +1,127 @@
+"""A call that is like an earlier one skips the checks and the dispatcher, and must not show it."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from contract import assert_within_bounds, build_mask, exact_results, needs_cuda, random_inputs
+from torch import bfloat16, float16, float32
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnlayers
+from attnlayers import Causal, UnsupportedError, attention
+
+pytestmark = needs_cuda
+
+MASKS = [
+    [],
+    [("Causal", {})],
+    [("Causal", {"offset": 0})],
+    [("Window", {"left": 5, "right": 2})],
+    [("Causal", {"offset": [3, 700]})],
+    [("Padding", {"key_lengths": [0, 33]})],
+    [("Padding", {"key_lengths": [900, 7], "side": "left"})],
+    [("Dense", {"visible": torch.arange(1300).view(1, 1, 1, -1) % 3 > 0})],
+]
+
+
+def fresh(dtype=bfloat16, q_len=9, head_dim=64):
+    return random_inputs("cuda", dtype, batch=2, heads=4, key_heads=2, q_len=q_len, k_len=1300, head_dim=head_dim)
+
+
+def check(arguments, parts=(), backend="cutlass"):
+    mask = build_mask(parts, "cuda")
+    got, naive = ({"out": attention(**arguments, mask=mask, backend=name)} for name in (backend, "naive"))
+    assert_within_bounds(got, exact_results(arguments, parts), naive, str(parts)[:200])
+
+
+@pytest.fixture
+def seen():
+    """Inputs whose like has run often enough to be known."""
+    for _ in range(3):
+        attention(**fresh(), backend="cutlass")
+    return fresh()
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("auto", bfloat16), ("cutlass_mma", bfloat16), ("cutlass", float32)])
+@pytest.mark.parametrize(("q_len", "head_dim"), [(1, 64), (70, 64), (9, 60)])
+def test_repeats_read_their_own_tensors_and_masks(q_len, head_dim, dtype, backend, monkeypatch):
+    check(fresh(dtype, q_len, head_dim), [], backend)
+    monkeypatch.setattr("attnlayers.backends._cutlass.Cutlass.run", None)  # so that the long way would fail
+    for parts in 2 * MASKS:
+        check(fresh(dtype, q_len, head_dim), parts, backend)
+
+
+@pytest.mark.parametrize("options", [{"scale": 0.3}, {"scale": -0.125}, {"scale": 0.0}, {"softcap": 1.5}], ids=str)
+def test_a_repeat_keeps_to_its_options(seen, options):
+    for _ in range(3):
+        check(seen | options)
+        check(seen)
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+def test_a_repeat_notices_another_layout(seen, name):
+    tensor = seen[name]
+    shifted = tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+    tokens_first = tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    for other in 3 * [shifted, tokens_first, tensor._neg_view()]:
+        check(seen | {name: other})
+    for other, error in ((tensor.half(), TypeError), (tensor.cpu(), ValueError), (tensor.to_sparse(), TypeError)):
+        with pytest.raises(error):
+            attention(**seen | {name: other}, backend="cutlass")
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale": True}, {"scale": [1]}, {"dropout_p": False}, {"return_lse": 0}, {"mask": "causal"}], ids=str
+)
+def test_a_repeat_refuses_what_a_first_call_does(seen, options):
+    attention(**seen, scale=1.0, backend="cutlass")
+    with pytest.raises(TypeError, match=next(iter(options))):
+        attention(**seen, **options, backend="cutlass")
+
+
+def test_a_repeat_follows_autocast(seen):
+    for dtype in 2 * [float16, bfloat16]:
+        with torch.autocast("cuda", dtype):
+            assert attention(**seen, backend="cutlass").dtype == dtype
+
+
+def test_a_repeat_keeps_gradients_and_dropout(seen):
+    assert not torch.equal(attention(**seen, dropout_p=0.5, backend="cutlass"), attention(**seen, backend="cutlass"))
+    seen["key"].requires_grad_()
+    with torch.no_grad():
+        assert not attention(**seen, backend="cutlass").requires_grad
+    assert attention(**seen, backend="cutlass").requires_grad
+
+
+def test_transforms_are_still_refused(seen):
+    query = seen.pop("query")
+    with pytest.raises(UnsupportedError, match=r"torch\.func"):
+        torch.vmap(lambda one: attention(one, **seen, backend="cutlass"))(query[None])
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward-mode"):
+        attention(torch.autograd.forward_ad.make_dual(query, query), **seen, backend="cutlass")
+
+
+def test_modes_and_profilers_still_see_the_operator(seen):
+    names = []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.append(operator.name())
+            return operator(*args, **kwargs or {})
+
+    with Listing():
+        attention(**seen, backend="cutlass")
+    with torch.autograd.profiler.profile() as profile:
+        attention(**seen, backend="cutlass")
+    assert "attnlayers::_cuda_infer" in set(names) & {event.name for event in profile.function_events}
+
+
+def test_no_tensor_is_kept_alive():
+    arguments = fresh(q_len=11) | {"mask": attnlayers.Padding(torch.tensor([5, 9], device="cuda")) & Causal()}
+    outputs = [attention(**arguments, backend="cutlass") for _ in range(3)]
+    references = [weakref.ref(tensor) for tensor in (*outputs, arguments["key"], arguments["mask"].first.key_lengths)]
+    del arguments, outputs
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
