@@ -21,6 +21,9 @@ settings.load_profile("attnlayers")
 # cuBLAS reads this once, and older torch refuses deterministic mode without it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
+# With a GPU, NVRTC keeps a cache of its own, from which a kernel comes without the report on spills.
+os.environ["CUDA_CACHE_DISABLE"] = "1"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 

@@ -21,8 +21,8 @@ import attnlayers
 from attnlayers import Causal, Padding, attention, explain
 from attnlayers.kernels.cuda import operators, programs
 from attnlayers.kernels.cuda.arguments import Arguments
-from attnlayers.kernels.cuda.relaunch import Memo
 from attnlayers.kernels.cuda.variants import Target
+from attnlayers.kernels.memo import Memo
 
 pytestmark = pytest.mark.skipif(
     "cutlass" not in attnlayers.available_backends("cuda"), reason="needs an NVIDIA GPU and the cuda extra"
@@ -96,7 +96,8 @@ def test_float32_sums_do_not_drift_over_many_keys():
 def small_shared_memory(monkeypatch):
     """The tiles of a card with 99 KB of shared memory, on this one."""
     monkeypatch.setattr(Target, "shared_limit", property(lambda target: 1024 * (227 if target.hopper else 99)))
-    monkeypatch.setattr("attnlayers.kernels.cuda.forward.known_passes", Memo(1))
+    for direction in ("forward", "backward"):
+        monkeypatch.setattr(f"attnlayers.kernels.cuda.{direction}.known_passes", Memo(1))
     monkeypatch.setattr("attnlayers.backends._repeats.known", Memo(1))
     for kernels in (programs.forward_kernel, programs.backward_kernel):
         kernels.cache_clear()
@@ -205,6 +206,37 @@ def test_a_repeated_launch_reads_the_new_tensors(batch, q_len, k_len, backend, m
         check(*fresh(), backend)
     shifted = torch.randn(first["key"].numel() + 1, device="cuda").bfloat16()[1:].view_as(first["key"])
     check(first | {"key": shifted}, parts, backend)  # the same strides, but not aligned
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("cutlass", bfloat16), ("cutlass_mma", bfloat16), ("cutlass", float32)])
+@pytest.mark.parametrize("key_heads", [2, 8])
+def test_a_repeated_backward_pass_reads_the_new_tensors(key_heads, dtype, backend, monkeypatch):
+    def fresh():
+        tensors = random_inputs("cuda", dtype, batch=9, heads=8, key_heads=key_heads, q_len=150, k_len=333, head_dim=64)
+        lengths = {"key_lengths": torch.randint(333, (9,)).tolist(), "query_lengths": torch.randint(150, (9,)).tolist()}
+        parts = [("Padding", lengths), ("Chunked", {"size": 50, "left_chunks": 2, "offset": torch.randint(333, (9,))})]
+        return tensors | {"return_lse": True}, parts
+
+    first, parts = fresh()
+    check(first | {"value": first["key"]}, parts, backend)
+    with monkeypatch.context() as patch:
+        patch.setattr("attnlayers.kernels.cuda.backward._Backward", None)  # so that planning again would fail
+        check(*fresh(), backend)
+
+
+def test_upstream_gradients_need_not_be_plain_memory():
+    leaves = list(with_gradients(random_inputs("cuda", bfloat16, head_dim=64)).values())
+    out = attention(*leaves, backend="cutlass")
+    upstream = torch.randn_like(out)
+
+    def gradient(grad_out, **options):
+        return torch.autograd.grad(out, leaves[2], grad_out, retain_graph=True, **options)[0]
+
+    expected = gradient(upstream)
+    shifted = upstream.new_empty(upstream.numel() + 1)[1:].view_as(upstream).copy_(upstream)
+    assert torch.equal(gradient(shifted), expected)
+    assert torch.equal(gradient((-upstream)._neg_view()), expected)
+    assert torch.equal(gradient(torch.stack([upstream, upstream]), is_grads_batched=True)[1], expected)
 
 
 def test_double_backward_says_what_to_use():

@@ -38,6 +38,8 @@ def test_split_keys_fit_the_card_and_leave_no_job_idle(jobs, key_tiles, slots):
         (700, 500, 500, False, "even"),
         (700, 500, 500, True, "medium"),
         (34, 1000, 1000, False, "medium"),  # four tall tiles would make a wave of their own
+        (600, 1024, 1024, False, "even"),  # which 192 does not divide
+        (600, 1536, 1536, False, "large"),
         (64, 8000, 8000, True, "large"),
         (64, 8000, 257, True, "medium"),  # a narrow window
     ],

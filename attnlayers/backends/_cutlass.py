@@ -63,13 +63,9 @@ class Cutlass(Backend):
         return reasons + transform_refusals(call)
 
     def run(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        arguments = self._arguments(call)
-        if call.requires_grad or call.dropout_p:
-            out, lse, _, _ = operators.train(*arguments)
-            out = out.to(call.query.dtype)
-        else:
-            out, lse = operators.infer(*arguments, call.return_lse)
-        return out, lse if call.return_lse else None
+        trains = call.requires_grad or call.dropout_p > 0
+        out, lse = operators.attend(self._arguments(call), trains=trains, return_lse=call.return_lse)
+        return out if out.dtype == call.query.dtype else out.to(call.query.dtype), lse
 
     def kernel(self, call: AttentionCall) -> str:
         from ..kernels.cuda.forward import plan_forward  # it needs the `cuda` extra

@@ -1,41 +1,28 @@
-"""Runs an eager inference call that is like an earlier one straight on the CUDA kernels.
+"""Takes an eager call that is like an earlier one straight to the CUDA kernels.
 
-Checking a call, choosing its backend and passing torch's dispatcher take longer than a decoding step's kernels.
+Checking a call and choosing its backend take longer than a decoding step's kernels run.
 """
 
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..kernels.cuda import operators
 from ..kernels.cuda.arguments import Arguments
-from ..kernels.cuda.relaunch import Memo
+from ..kernels.cuda.dispatch import may_skip_dispatcher
+from ..kernels.memo import Memo
 from ..masks._base import Mask, as_mask
 from ..masks._lowered import Extent, LoweredMask
 from ._base import AttentionCall, Backend
 from ._cutlass import Cutlass, structure_arguments
 
 if TYPE_CHECKING:
-    from ..kernels.cuda.forward import Pass
+    from ..kernels.cuda.relaunch import Pass
 
 _NO_MASK = LoweredMask()
 _NO_BAND = None, None
-_NO_STATISTICS = None, None, None
-_NO_OTHER_TENSORS = (None,) * (len(Arguments._fields) - 3) + _NO_STATISTICS
-
-
-def _is_watched() -> bool:
-    """Whether anything expects to see our operator go through the dispatcher."""
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-        or forward_ad._current_level >= 0
-    )
+_NO_OTHER_TENSORS = (None,) * len(Arguments._fields)  # for its other fields, the LSE, the normalisers and the seed
 
 
 def signature(
@@ -48,9 +35,7 @@ def signature(
         return None
     if not ((scale is None or type(scale) is float) and (softcap is None or type(softcap) is float)):
         return None
-    if (torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)) or _is_watched():
-        return None
-    if query.is_neg() or key.is_neg() or value.is_neg():  # the dispatcher would apply the sign
+    if not may_skip_dispatcher((query, key, value)):
         return None
     try:
         return (
@@ -59,9 +44,10 @@ def signature(
             (value.shape, value.stride(), value.dtype, value.device),
             (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16,
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+            torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad),
             (scale, softcap, backend),
         )
-    except RuntimeError:  # a nested or sparse tensor, which the checks will name
+    except RuntimeError:  # a nested tensor, which the checks will name
         return None
 
 
@@ -71,24 +57,22 @@ class Repeat:
     def __init__(self, backend: Cutlass, call: AttentionCall) -> None:
         batch, heads, q_len, _ = call.query.shape
         self.extent = Extent(batch, heads, q_len, call.key.shape[2], call.query.device)
-        self.scalars = call.scale, call.softcap, 0.0, backend.portable
+        self.scalars, self.trains = (call.scale, call.softcap, 0.0, backend.portable), call.requires_grad
         self.by_band: Memo[Pass | None] = Memo(8)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | Tensor | None) -> Tensor:
         lowered = _NO_MASK if mask is None else as_mask(mask)._lower(self.extent)
         band = _NO_BAND if mask is None else lowered[:2] if lowered.is_band() else None
         if (known := self.by_band.get(band)) is not None:
-            return known.repeat((query, key, value, *_NO_OTHER_TENSORS))
-
-        from ..kernels.cuda import forward  # it needs the `cuda` extra
+            return known.repeat((query, key, value, *_NO_OTHER_TENSORS))[0]
 
         structure = structure_arguments(lowered, self.extent.q_len, self.extent.k_len)
         call = Arguments(query, key, value, None, None, lowered.dense, *self.scalars, *structure)
-        if any(type(field) is not Tensor for field in call if isinstance(field, Tensor)):
-            return operators.infer(*call, False)[0]  # a subclass may have no memory of its own
-        out = forward.run_forward(call, *_NO_STATISTICS)
-        if band is not None:
-            self.by_band.keep(band, forward.known_passes.get(forward.situation_of((*call, *_NO_STATISTICS))))
+        out, _ = operators.attend(call, trains=self.trains, return_lse=False)
+        if band is not None and not self.trains:
+            from ..kernels.cuda.forward import known_pass  # it needs the `cuda` extra
+
+            self.by_band.keep(band, known_pass(call))
         return out
 
 

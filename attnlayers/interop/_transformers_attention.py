@@ -67,8 +67,8 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The (B, Tq, H, D) output, and the weights if they are wanted."""
-    for name, meaning in FOREIGN_ARGUMENTS.items():
-        if others.get(name) is not None:
+    for name in others:
+        if (meaning := FOREIGN_ARGUMENTS.get(name)) and others[name] is not None:
             raise UnsupportedError(f"{type(module).__name__} passes {name}, {meaning}, which attnlayers cannot honour")
     mask: Any = attention_mask.for_call(query, key) if isinstance(attention_mask, ModelMask) else attention_mask
     bias = position_bias

@@ -1,5 +1,6 @@
 """transformers' mask functions, lowered once per forward pass to the intervals that the kernels take."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,8 @@ class ModelMask:
 
     def for_call(self, query: Tensor, key: Tensor) -> Lowered | Tensor:
         batch, _, q_len, k_len = self.shape
-        fits = query.shape[0] == batch and query.shape[2] == q_len and key.shape[2] == k_len
+        query_shape = query.shape
+        fits = query_shape[0] == batch and query_shape[2] == q_len and key.shape[2] == k_len
         return self.structure if fits and self.tensor is None else self.as_tensor()
 
     def as_tensor(self) -> Tensor:
@@ -87,20 +89,21 @@ def build_mask(
     if isinstance(attention_mask, ModelMask):  # `generate` builds the mask of a static cache ahead of the model
         return attention_mask
     extent = Extent(batch_size, None, q_length, kv_length, torch.device(device))
-    lowered = LoweredMask()
+    parts = []
     for term in _terms(mask_function):
         part = _intervals(term, extent, q_offset, kv_offset)
         if part is None:
             sizes: tuple[int, int, int, Any, int] = batch_size, q_length, kv_length, q_offset, kv_offset
             dense = masking_utils.sdpa_mask(*sizes, term, allow_is_causal_skip=False, use_vmap=use_vmap, device=device)
             part = LoweredMask(dense=dense)
-        lowered = lowered.intersect(part)
+        parts.append(part)
     if attention_mask is not None:
         padding: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         padding = padding[:batch_size, kv_offset : kv_offset + kv_length].expand(batch_size, kv_length)
         # Here transformers' own builder reads the mask too. One look spares every layer the dense row.
         may_wait = (allow_is_causal_skip or allow_is_bidirectional_skip) and not is_tracing(padding)
-        lowered = lowered.intersect(lower_key_padding(padding.bool().contiguous(), may_wait=may_wait))
+        parts.append(lower_key_padding(padding.bool().contiguous(), may_wait=may_wait))
+    lowered = functools.reduce(LoweredMask.intersect, parts) if parts else LoweredMask()
     return ModelMask(lowered, (batch_size, 1, q_length, kv_length), dtype, extent.device)
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..block_lists import GRAIN, listed_size
-from ..intervals import queries_of_keys
 from . import params
 from .operands import address, as_plane, end_address, varies, view, with_aligned_rows
 from .variants import Target, Variant, padded_dim
@@ -92,19 +91,21 @@ class Arguments(NamedTuple):
 
 
 class Visibility:
-    """What rows see of columns. Rows are queries, or with `transposed`, keys. It keeps its tensors alive."""
+    """What rows see of columns. Rows are queries; or keys, given the `queries_of_keys` of the call's row intervals."""
 
-    def __init__(self, call: Arguments, *, transposed: bool = False, packed_heads: int = 1) -> None:
-        self.call, self.transposed, self.packed_heads = call, transposed, packed_heads
+    def __init__(
+        self, call: Arguments, *, queries_of_keys: tuple[Tensor | None, ...] | None = None, packed_heads: int = 1
+    ) -> None:
+        self.call, self.transposed, self.packed_heads = call, queries_of_keys is not None, packed_heads
         self.rows, self.columns = call.query.shape[2], call.key.shape[2]
         self.period = self.rows // packed_heads
         self.diagonals = call.min_diagonal, call.max_diagonal
         keys, queries = (call.key_start, call.key_end), (call.query_start, call.query_end)
-        spans = (*keys, *queries, call.row_start, call.row_end)
+        spans: tuple[Tensor | None, ...] = (*keys, *queries, call.row_start, call.row_end)
         self.counts, self.indices, self.order = call.query_counts, call.query_indices, call.query_order
         self.block_shape = call.block_rows, call.block_columns
-        if transposed:
-            spans = (*queries, *keys, *queries_of_keys(call.row_start, call.row_end, self.columns))
+        if queries_of_keys is not None:
+            spans = (*queries, *keys, *queries_of_keys)
             self.rows, self.columns, self.period = self.columns, self.rows, self.columns
             self.diagonals = -call.max_diagonal, -call.min_diagonal
             self.counts, self.indices, self.order = call.key_counts, call.key_indices, call.key_order
@@ -129,6 +130,12 @@ class Visibility:
             return -(-self.rows // tile_rows)
         return self.counts.shape[2] * listed_size(self.block_shape[0]) // tile_rows
 
+    def sources(self) -> str:
+        """Names the tensors behind the addresses here, and in the scoring, dropout and schedule that follow."""
+        by_query = "key_start key_end query_start query_end row_start row_end query_counts query_indices query_order"
+        by_key = "query_start query_end key_start key_end column_start column_end key_counts key_indices key_order"
+        return f"{by_key if self.transposed else by_query} layout bias mask bias mask seed next_job"
+
     def pack(self) -> bytes:
         strides = [0 if bounds is None or bounds.shape[0] == 1 else self.period for bounds in self.spans[4:]]
         sizes = self.rows, self.columns, self.period, self.packed_heads
@@ -149,10 +156,6 @@ class Visibility:
         )
 
 
-def new_job_counter(like: Tensor) -> Tensor:
-    return like.new_zeros(1, dtype=torch.int32)
-
-
 class Schedule:
     """The jobs of one launch, over `heads` of the batch × heads. It keeps its counter alive."""
 
@@ -165,7 +168,7 @@ class Schedule:
         jobs = jobs_per_head * len(heads)
         self.blocks = min(jobs, properties.multi_processor_count) if persistent else jobs
         uneven = jobs > self.blocks and visibility.hides_tiles()
-        self.next_job = new_job_counter(query) if uneven else None
+        self.next_job = query.new_zeros(1, dtype=torch.int32) if uneven else None
         heads_per_group = 1
         if visibility.is_positional() or visibility.counts is not None:
             # As many heads as keep what streams past in L2, of which each half of the chip caches its own copy.

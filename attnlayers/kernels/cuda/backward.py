@@ -1,156 +1,178 @@
 """Launches the backward pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..intervals import queries_of_keys
+from ..memo import Memo
 from . import bias_gradient, driver, params
 from .arguments import Arguments, Schedule, Visibility
-from .operands import address, deliver, empty_rows, view, with_aligned_rows, writable
+from .operands import address, empty_rows, view, with_aligned_rows, writable
 from .programs import Kernel, backward_kernel, backward_launches, step_program
-from .variants import BiasGradient, Gradients, Variant, round_up
+from .relaunch import Pass, Recorder, is_in_place, situation
+from .variants import BiasGradient, Gradients, round_up
 
 _TALLEST_QUERY_TILE = 128
+_WORKSPACE = "statistics query_sums"
 
 
-class Saved(NamedTuple):
-    """The forward pass's results."""
+class Extras(NamedTuple):
+    """What the pass reads besides the call: the forward pass's results, their gradients, and `queries_of_keys`."""
 
     out: Tensor
     lse: Tensor
     normalisers: Tensor
     seed: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    column_start: Tensor | None
+    column_end: Tensor | None
+
+    def readable(self) -> "Extras":
+        grad_lse = None if self.grad_lse is None else self.grad_lse.contiguous()
+        out, grad_out = with_aligned_rows(self.out), with_aligned_rows(self.grad_out)
+        return self._replace(out=out, grad_out=grad_out, grad_lse=grad_lse)
 
 
 class _Backward:
-    """The launches for one call whose tensors are readable."""
+    """The launches for one call whose tensors are readable. They write dQ, dK and dV to `written`."""
 
-    def __init__(
-        self, call: Arguments, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, adds_query: bool
-    ) -> None:
-        self.call, self.saved, self.grad_out = call, saved, grad_out
-        self.variant: Variant = call.variant()
-        self.device = call.query.get_device()
+    def __init__(self, call: Arguments, extras: Extras, written: list[Tensor], deterministic: bool) -> None:
+        self.call, self.extras, self.deterministic, self.variant = call, extras, deterministic, call.variant()
+        self.launches = backward_launches(call.query.dtype, deterministic)
         batch, heads, q_len, _ = call.query.shape
         statistics_blocks, query_blocks = round_up(q_len, _TALLEST_QUERY_TILE) // 16, -(-q_len // 16)
-        columns = self.variant.for_backward().head_dim
-        self.statistics = saved.lse.new_empty(batch, heads, statistics_blocks, 3, 16)
-        self.query_sums = saved.lse.new_empty(batch * heads * query_blocks * 16 * columns) if adds_query else None
+        columns, adds_query = self.variant.for_backward().head_dim, Gradients.ALL in self.launches
+        self.buffers = dict(zip(("grad_query", "grad_key", "grad_value"), written, strict=True))
+        self.buffers["statistics"] = statistics = extras.lse.new_empty(batch, heads, statistics_blocks, 3, 16)
+        if adds_query:
+            self.buffers["query_sums"] = extras.lse.new_empty(batch * heads * query_blocks * 16 * columns)
         self.workspace = params.WORKSPACE.pack(
-            address(self.statistics), address(self.query_sums), statistics_blocks, query_blocks, columns
+            address(statistics), address(self.buffers.get("query_sums")), statistics_blocks, query_blocks, columns
         )
-        out = with_aligned_rows(saved.out)
-        packed = params.PREPARE_BACKWARD.pack(
-            *(self.workspace, view(out), view(grad_out), address(saved.normalisers), address(grad_lse)),
-            *(call.pending_scale, heads, q_len, out.shape[3]),
-        )
-        self._step("prepare_backward", batch * heads * statistics_blocks, packed)
+        self.recorder = Recorder((*call._fields, *extras._fields), (*call, *extras))
+        for name, buffer in self.buffers.items():
+            self.recorder.own(name, buffer)
 
-    def _step(self, name: str, blocks: int, packed: bytes) -> None:
-        driver.launch(step_program(name, self.variant.target, self.variant.dtype), self.device, blocks, packed)
+    def run(self, bias: Tensor | None) -> Tensor | None:
+        """Returns where the kernel wrote the gradient of `bias`, if it did."""
+        call, extras, (batch, heads, q_len, _) = self.call, self.extras, self.call.query.shape
+        fields: list[Any] = [self.workspace, view(extras.out), view(extras.grad_out), address(extras.normalisers)]
+        fields += [address(extras.grad_lse), call.pending_scale, heads, q_len, extras.out.shape[3]]
+        blocks = self.buffers["statistics"].shape[:3].numel()
+        self._step("prepare_backward", blocks, params.PREPARE_BACKWARD, fields, "out grad_out normalisers grad_lse")
 
-    def launch(self, kernel: Kernel, visibility: Visibility, heads: range, *gradients: Tensor | None) -> None:
-        """`gradients` are the owned rows', the value's and the bias's."""
-        call, tiling, macros = self.call, kernel.layout.tiling, kernel.layout.macros
+        by_key = Visibility(call, queries_of_keys=(extras.column_start, extras.column_end))
+        kind, head_ranges = BiasGradient.NONE, [range(batch * heads)]
+        if bias is not None:
+            kind = bias_gradient.choose(bias.shape, call.query)
+            if (buffer := bias_gradient.buffer(kind, bias.shape, call.query, by_key.hides_tiles())) is not None:
+                self.buffers["grad_bias"] = buffer
+                self.recorder.own("grad_bias", buffer, zeroed=True)
+            if self.deterministic and kind is BiasGradient.ADDED:
+                head_ranges = bias_gradient.ordered_launches(bias.shape, batch, heads)
+        kernel = backward_kernel(self.variant, self.launches[0], kind)
+        for some_heads in head_ranges:
+            self._launch(kernel, by_key, some_heads, "grad_key grad_value grad_bias")
+
+        if Gradients.QUERIES in self.launches:
+            kernel = backward_kernel(self.variant, Gradients.QUERIES, kind)
+            self._launch(kernel, Visibility(call), range(batch * heads), "grad_query none none")
+        else:
+            grad_query, warps = self.buffers["grad_query"], self.buffers["query_sums"].numel() // (16 * 32)
+            fields = [self.workspace, view(grad_query), call.scale, *grad_query.shape[1:], warps]
+            self._step("finish_backward", -(-warps // 4), params.FINISH_BACKWARD, fields, "grad_query")
+        return self.buffers.get("grad_bias")
+
+    def _step(self, name: str, blocks: int, record: params.Record, fields: list[Any], sources: str) -> None:
+        program = step_program(name, self.variant.target, self.variant.dtype)
+        self.recorder.launch(program, blocks, record, fields, f"{_WORKSPACE} {sources}")
+
+    def _launch(self, kernel: Kernel, visibility: Visibility, heads: range, gradients: str) -> None:
+        """`gradients` names the owned rows', the value's and the bias's."""
+        call, grad_out, (tiling, _, macros) = self.call, self.extras.grad_out, kernel.layout
         hopper = self.variant.target.hopper and visibility.transposed
         schedule = Schedule(
             visibility, tiling.tile_k if visibility.transposed else tiling.tile_q, heads, persistent=hopper
         )
+        self.recorder.own("next_job", schedule.next_job, zeroed=True)
         described = params.BACKWARD_CALL.pack(
-            *(visibility.pack(), call.scoring(), call.dropout(self.saved.seed), schedule.packed, self.workspace),
-            *(*map(view, gradients), call.query.shape[3], call.value.shape[3], call.scale),
+            *(visibility.pack(), call.scoring(), call.dropout(self.extras.seed), schedule.packed, self.workspace),
+            *(view(self.buffers.get(name)) for name in gradients.split()),
+            *(call.query.shape[3], call.value.shape[3], call.scale),
         )
+        sources = f"{visibility.sources()} {_WORKSPACE} {gradients}"
         if hopper:
             owned, streamed = (tiling.tile_k, macros["OWNED_SLAB"]), (tiling.tile_q, macros["STREAMED_SLAB"])
-            packed = params.HOPPER_BACKWARD.pack(
-                driver.tensor_map(call.query, *streamed),
-                driver.tensor_map(call.key, *owned),
-                driver.tensor_map(call.value, *owned),
-                driver.tensor_map(self.grad_out, *streamed),
-                described,
+            self.recorder.launch(
+                *(kernel.program, schedule.blocks, params.HOPPER_BACKWARD, [described], sources),
+                query=driver.mapper(call.query, *streamed),
+                key=driver.mapper(call.key, *owned),
+                value=driver.mapper(call.value, *owned),
+                grad_out=driver.mapper(grad_out, *streamed),
             )
         else:
-            packed = params.PORTABLE_BACKWARD.pack(
-                *map(view, (call.query, call.key, call.value, self.grad_out)), described
-            )
-        driver.launch(kernel.program, self.device, schedule.blocks, packed)
+            fields = [*map(view, (call.query, call.key, call.value, grad_out)), described]
+            sources = f"query key value grad_out {sources}"
+            self.recorder.launch(kernel.program, schedule.blocks, params.PORTABLE_BACKWARD, fields, sources)
 
-    def finish_query(self, grad_query: Tensor) -> None:
-        assert self.query_sums is not None
-        warps = self.query_sums.numel() // (16 * 32)
-        packed = params.FINISH_BACKWARD.pack(
-            self.workspace, view(grad_query), self.call.scale, *grad_query.shape[1:], warps
-        )
-        self._step("finish_backward", -(-warps // 4), packed)
-
-    def row_gradients(self, grad_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    def row_gradients(self) -> tuple[Tensor, Tensor]:
         """Per row, the gradient of its sink, and that of a shift of all its scores. The two add up to `grad_lse`."""
-        lse, sinks = self.saved.lse, self.call.sinks
+        lse, grad_lse, sinks, statistics = (
+            self.extras.lse,
+            self.extras.grad_lse,
+            self.call.sinks,
+            self.buffers["statistics"],
+        )
         grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
-        sees_a_key = self.saved.normalisers[..., 0] != -torch.inf
+        sees_a_key = self.extras.normalisers[..., 0] != -torch.inf
         grad_sink = torch.zeros_like(lse)
         if sinks is not None:
-            delta = torch.where(sees_a_key, self.statistics[:, :, :, 1].flatten(2)[..., : lse.shape[2]], -grad_lse)
+            delta = torch.where(sees_a_key, statistics[:, :, :, 1].flatten(2)[..., : lse.shape[2]], -grad_lse)
             grad_sink = torch.where(lse == -torch.inf, 0, -delta * (sinks[:, None] - lse).exp())
         return grad_sink, torch.where(sees_a_key, grad_lse - grad_sink, 0)
 
 
-def _per_query_head(result: Tensor, heads: int) -> Tensor:
-    """Where the kernel writes dK or dV. It takes one query head at a time, so grouped heads are summed after it."""
-    batch, key_heads, k_len, dim = result.shape
-    if heads == key_heads:
-        return writable(result)
-    return result.new_empty(batch, heads, k_len, round_up(dim, 16 // result.element_size()))
+def _to_write(like: Tensor, heads: int) -> Tensor:
+    """Where a kernel writes an input's gradient. It takes one query head at a time, so groups are summed after it."""
+    batch, own_heads, length, dim = like.shape
+    if heads == own_heads:
+        return writable(empty_rows(like, dim))
+    return like.new_empty(batch, heads, length, round_up(dim, 16 // like.element_size()))
 
 
-def _deliver_groups(result: Tensor, written: Tensor) -> None:
-    if written.shape[1] == result.shape[1]:
-        deliver(result, written)
-    else:
-        torch.sum(written[..., : result.shape[3]].unflatten(1, (result.shape[1], -1)), 2, out=result)
+def _gradient(like: Tensor, written: Tensor) -> Tensor:
+    if written.shape == like.shape:
+        return written
+    result, groups = empty_rows(like, like.shape[3]), written[..., : like.shape[3]].unflatten(1, (like.shape[1], -1))
+    return torch.sum(groups, 2, out=result)
+
+
+known_passes: Memo[Pass] = Memo(1024)
 
 
 def run_backward(
-    given: Arguments, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, wants_bias: bool, wants_sinks: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The gradients of query, key, value, bias and sinks."""
-    call, bias = given.readable(), given.bias if wants_bias else None
-    batch, heads = call.query.shape[:2]
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    launches = backward_launches(call.query.dtype, deterministic)
-    grad_lse = None if grad_lse is None else grad_lse.contiguous()
-    backward = _Backward(call, saved, with_aligned_rows(grad_out), grad_lse, Gradients.ALL in launches)
-    grad_query, grad_key, grad_value = (empty_rows(tensor, tensor.shape[3]) for tensor in given[:3])
+    call: Arguments, saved: tuple[Any, ...], wants_bias: bool, wants_sinks: bool
+) -> tuple[Tensor | None, ...]:
+    """The gradients of query, key, value, bias and sinks. `saved` is `Extras` up to `grad_lse`."""
+    extras = Extras._make((*saved, *queries_of_keys(call.row_start, call.row_end, call.key.shape[2])))
+    given, inputs, deterministic = (*call, *extras), call[:3], torch.are_deterministic_algorithms_enabled()
+    key = deterministic, wants_bias, wants_sinks, situation(given, (*inputs, extras.out, extras.grad_out))
+    if (known := known_passes.get(key)) is not None:
+        return *map(_gradient, inputs, known.repeat(given)), None, None
 
-    by_key = Visibility(call, transposed=True)
-    kind, bias_buffer, head_ranges = BiasGradient.NONE, None, [range(batch * heads)]
-    if bias is not None:
-        kind = bias_gradient.choose(bias.shape, call.query)
-        bias_buffer = bias_gradient.buffer(kind, bias.shape, call.query, by_key.hides_tiles())
-        if deterministic and kind is BiasGradient.ADDED:
-            head_ranges = bias_gradient.ordered_launches(bias.shape, batch, heads)
-    keys, values = _per_query_head(grad_key, heads), _per_query_head(grad_value, heads)
-    for some_heads in head_ranges:
-        backward.launch(
-            backward_kernel(backward.variant, launches[0], kind), by_key, some_heads, keys, values, bias_buffer
-        )
-    _deliver_groups(grad_key, keys)
-    _deliver_groups(grad_value, values)
+    written, bias = [_to_write(tensor, call.query.shape[1]) for tensor in inputs], call.bias if wants_bias else None
+    backward = _Backward(call.readable(), extras.readable(), written, deterministic)
+    bias_buffer, grad_sinks = backward.run(bias), None
+    if not (wants_bias or wants_sinks) and is_in_place(given, (*backward.call, *backward.extras)):
+        known_passes.keep(key, backward.recorder.done)
 
-    queries = writable(grad_query)
-    if Gradients.QUERIES in launches:
-        kernel = backward_kernel(backward.variant, Gradients.QUERIES, kind)
-        backward.launch(kernel, Visibility(call), range(batch * heads), queries, None, None)
-    else:
-        backward.finish_query(queries)
-    deliver(grad_query, queries)
-
-    grad_sinks = None
     if wants_sinks or (bias is not None and bias_buffer is None):
-        grad_sink, grad_shift = backward.row_gradients(grad_lse)
+        grad_sink, grad_shift = backward.row_gradients()
         bias_buffer = grad_shift[..., None] if bias_buffer is None else bias_buffer
-        if wants_sinks and given.sinks is not None:
-            grad_sinks = grad_sink.sum((0, 2)).to(given.sinks.dtype)
+        if wants_sinks and call.sinks is not None:
+            grad_sinks = grad_sink.sum((0, 2)).to(call.sinks.dtype)
     grad_bias = None if bias is None or bias_buffer is None else bias_gradient.finish(bias_buffer, bias)
-    return grad_query, grad_key, grad_value, grad_bias, grad_sinks
+    return *map(_gradient, inputs, written), grad_bias, grad_sinks

@@ -94,18 +94,13 @@ def launch(program: Program, device: int, blocks: int, params: bytes) -> None:
     launcher(program, device, blocks)(params)
 
 
-def tensor_map(tensor: torch.Tensor, rows: int, slab: int) -> bytes:
-    """Describes a 4-D tensor of 16-bit elements to the tensor copy engine, in boxes of `rows` by `slab`."""
-    return mapper(tensor, rows, slab)(tensor.data_ptr())
-
-
 def mapper(like: torch.Tensor, rows: int, slab: int) -> Callable[[int], bytes]:
-    """`tensor_map` for the tensor of this layout at any address."""
+    """Describes 16-bit tensors of this 4-D layout to the tensor copy engine, in boxes of `rows` by `slab`."""
     return _mapper(like.get_device(), like.shape, like.stride(), rows, slab)
 
 
 def matrix_map(device: int, address: int, matrices: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
-    """The same for a stack of dense matrices of any element type, in boxes of `box_rows` by 128 bytes."""
+    """Describes a stack of dense matrices of any element type, in boxes of `box_rows` by 128 bytes."""
     width = row_bytes // 2
     return _mapper(device, (1, matrices, rows, width), (0, rows * width, width, 1), box_rows, 64)(address)
 

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..memo import Memo
 from . import driver, params
-from .arguments import Arguments, Schedule, Visibility, card, new_job_counter
+from .arguments import Arguments, Schedule, Visibility, card
 from .operands import address, deliver, empty_rows, view, writable
 from .programs import Kernel, forward_kernel, step_program
-from .relaunch import Launch, Memo, layouts
+from .relaunch import Pass, Recorder, is_in_place, situation
 from .tiling import key_splits, size_class
 from .variants import Variant
 
@@ -57,56 +58,22 @@ def plan_forward(call: Arguments) -> Plan:
     return Plan(call, visibility, variant, kernel, splits)
 
 
-class Pass(NamedTuple):
-    """What a call allocates and launches."""
-
-    out_shape: torch.Size
-    out_strides: tuple[int, ...]
-    partial_floats: int
-    counts_jobs: bool
-    launches: list[Launch]
-
-    def repeat(self, given: tuple[Any, ...]) -> Tensor:
-        """`given` is the fields of `Arguments`, then the LSE, the normalisers and the seed."""
-        query = given[0]
-        out = query.new_empty_strided(self.out_shape, self.out_strides)
-        partials = query.new_empty(self.partial_floats, dtype=torch.float32) if self.partial_floats else None
-        values = (*given, out, partials, new_job_counter(query) if self.counts_jobs else None)
-        for launch in self.launches:
-            launch(values)
-        return out
-
-
-def _sources(names: str) -> list[int]:
-    values = [*Arguments._fields, "lse", "normalisers", "seed", "out", "partials", "next_job"]
-    return [values.index(name) for name in names.split()]
-
-
-# What each address in the structs points into.
-_INPUTS = _sources("query key value")
-_OUTPUTS = _sources("out sinks lse normalisers partials partials")
-_CALL = [
-    *_sources(
-        "key_start key_end query_start query_end row_start row_end query_counts query_indices query_order layout"
-    ),
-    *_sources("bias mask bias mask seed next_job"),
-    *_OUTPUTS,
-]
+_NAMES = (*Arguments._fields, "lse", "normalisers", "seed")
+_OUTPUTS = "out sinks lse normalisers partials partials"
 
 known_passes: Memo[Pass] = Memo(1024)
 
 
-def situation_of(given: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that a `Pass` depends on."""
-    query, key, value = given[:3]
-    return query.get_device(), (query.data_ptr() | key.data_ptr() | value.data_ptr()) % 16, layouts(given)
+def known_pass(call: Arguments) -> Pass | None:
+    """Of an earlier call like this one that returned only its output."""
+    return known_passes.get(situation((*call, None, None, None), call[:3]))
 
 
 def run_forward(call: Arguments, lse: Tensor | None, normalisers: Tensor | None, seed: Tensor | None) -> Tensor:
     """Returns the output, and fills the other results that are given."""
     given = (*call, lse, normalisers, seed)
-    if (known := known_passes.get(situation := situation_of(given))) is not None:
-        return known.repeat(given)
+    if (known := known_passes.get(key := situation(given, call[:3]))) is not None:
+        return known.repeat(given)[0]
 
     plan, result = plan_forward(call), empty_rows(call.query, call.value.shape[3])
     written = writable(result)
@@ -114,49 +81,46 @@ def run_forward(call: Arguments, lse: Tensor | None, normalisers: Tensor | None,
         written = written.new_empty(written.shape)
     done = _run_plan(plan, written, lse, normalisers, seed)
     deliver(result, written)
-    pairs: Any = zip((*call, result), (*plan.call, written), strict=True)
-    if all(old is new or old.data_ptr() == new.data_ptr() for old, new in pairs):  # so nothing was copied
-        known_passes.keep(situation, done)
+    if is_in_place((*call, result), (*plan.call, written)):
+        known_passes.keep(key, done)
     return result
 
 
 def _run_plan(plan: Plan, written: Tensor, lse: Tensor | None, normalisers: Tensor | None, seed: Tensor | None) -> Pass:
     call, visibility, variant, kernel, splits = plan
     (batch, heads, rows, head_dim), value_dim = call.query.shape, call.value.shape[3]
-    tiling, hopper, device = kernel.layout.tiling, variant.target.hopper, written.get_device()
+    (tiling, _, macros), hopper = kernel.layout, variant.target.hopper
 
     out = written.view(batch, heads, rows, value_dim) if visibility.packed_heads > 1 else written
-    parts = batch * heads * rows * splits
-    partial_floats = parts * (value_dim + 2) if splits > 1 else 0
-    partials = out.new_empty(partial_floats, dtype=torch.float32) if partial_floats else None
+    flat_rows = batch * heads * rows
+    partials = out.new_empty(flat_rows * splits * (value_dim + 2), dtype=torch.float32) if splits > 1 else None
+    partial_normalisers = 0 if partials is None else address(partials) + 4 * flat_rows * splits * value_dim
     outputs = params.OUTPUTS.pack(
-        *(view(out), address(call.sinks), address(lse), address(normalisers)),
-        *(address(partials), address(partials) + 4 * parts * value_dim if partial_floats else 0, value_dim),
+        view(out), *map(address, (call.sinks, lse, normalisers, partials)), partial_normalisers, value_dim
     )
     schedule = Schedule(visibility, tiling.tile_q, range(batch * heads), persistent=hopper, splits=splits)
     described = params.FORWARD_CALL.pack(
         visibility.pack(), call.scoring(), call.dropout(seed), schedule.packed, outputs
     )
 
+    recorder, sources = Recorder(_NAMES, (*call, lse, normalisers, seed)), f"{visibility.sources()} {_OUTPUTS}"
+    recorder.own("out", written)
+    recorder.own("partials", partials)
+    recorder.own("next_job", schedule.next_job, zeroed=True)
     fields: list[Any]
-    values = (*call, lse, normalisers, seed, out, partials, schedule.next_job)
     if hopper:
-        head_slab, value_slab = kernel.layout.macros["HEAD_SLAB"], kernel.layout.macros["VALUE_SLAB"]
-        maps = [
-            driver.mapper(call.query, tiling.tile_q, head_slab),
-            driver.mapper(call.key, tiling.tile_k, head_slab),
-            driver.mapper(call.value, tiling.tile_k, value_slab),
-        ]
-        record, fields, sources = params.HOPPER_FORWARD, [b"", b"", b"", described], _CALL
+        recorder.launch(
+            *(kernel.program, schedule.blocks, params.HOPPER_FORWARD, [described], sources),
+            query=driver.mapper(call.query, tiling.tile_q, macros["HEAD_SLAB"]),
+            key=driver.mapper(call.key, tiling.tile_k, macros["HEAD_SLAB"]),
+            value=driver.mapper(call.value, tiling.tile_k, macros["VALUE_SLAB"]),
+        )
     else:
-        maps, record, sources = [], params.PORTABLE_FORWARD, _INPUTS + _CALL
         fields = [view(call.query), view(call.key), view(call.value), described, head_dim]
-    launches = [Launch(driver.launcher(kernel.program, device, schedule.blocks), record, fields, values, sources, maps)]
+        recorder.launch(kernel.program, schedule.blocks, params.PORTABLE_FORWARD, fields, f"query key value {sources}")
     if splits > 1:
         merge = step_program("merge_splits", variant.target, variant.dtype)
-        sizes = splits, heads, rows, visibility.period, visibility.packed_heads, parts // splits
-        fields, blocks = [outputs, call.pending_scale, *sizes], -(-parts // splits * value_dim // (2 * merge.threads))
-        launches.append(Launch(driver.launcher(merge, device, blocks), params.MERGE_SPLITS, fields, values, _OUTPUTS))
-    for launch in launches:
-        launch(values)
-    return Pass(written.shape, written.stride(), partial_floats, schedule.next_job is not None, launches)
+        sizes = splits, heads, rows, visibility.period, visibility.packed_heads, flat_rows
+        blocks = -(-flat_rows * value_dim // (2 * merge.threads))
+        recorder.launch(merge, blocks, params.MERGE_SPLITS, [outputs, call.pending_scale, *sizes], _OUTPUTS)
+    return recorder.done

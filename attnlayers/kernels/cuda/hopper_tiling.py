@@ -30,9 +30,9 @@ def _layout(variant: Variant, tiling: Tiling, rows: int, tiles: int, widths: set
     return Layout(tiling, round_up(tiles + pipeline + _BARRIER_BYTES, 1024), macros)
 
 
-def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
+def forward_layout(variant: Variant, tiling: Tiling, pad: int = 32) -> Layout:
     # A few unused columns of shared memory cost less than narrow slabs.
-    head_dim, value_dim = (dim if dim == 16 else round_up(dim, 32) for dim in (variant.head_dim, variant.value_dim))
+    head_dim, value_dim = (dim if dim == 16 else round_up(dim, pad) for dim in (variant.head_dim, variant.value_dim))
     queries = tiling.owned_stages * _tile_bytes(tiling.tile_q, head_dim)
     streamed = tiling.stages * (_tile_bytes(tiling.tile_k, head_dim) + _tile_bytes(tiling.tile_k, value_dim))
     is_crowded = tiling.warps == 16 and tiling.tile_k > 64  # scores and weights do not fit side by side
@@ -44,6 +44,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
         {tiling.tile_k, variant.value_dim},
         HEAD_SLAB=_slab(head_dim),
         VALUE_SLAB=_slab(value_dim),
+        EIGHTHS=5,
         OVERLAPS=int(not is_crowded),
         TURNS=_forward_turns(variant, tiling.warps // 4, is_crowded),
     )
@@ -51,9 +52,10 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
 
 def _forward_turns(variant: Variant, consumers: int, is_crowded: bool) -> int:
     dim = max(variant.head_dim, variant.value_dim)
-    if consumers == 1 or dim > 64 or is_crowded:
-        return _NO_TURNS  # long products, or many consumers, keep out of step by themselves
-    return _AT_EXPONENTIALS if consumers == 2 and variant.is_light else _AT_PRODUCTS
+    if consumers == 1 or dim > (128 if variant.is_light else 64):
+        return _NO_TURNS  # long products keep the consumers out of step by themselves
+    exponentials_limit = variant.is_light and dim <= 64 and (consumers == 2 or is_crowded)
+    return _AT_EXPONENTIALS if exponentials_limit else _AT_PRODUCTS
 
 
 def _consumers(variant: Variant, size: SizeClass) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .arguments import Arguments
+from .dispatch import SCALARS, may_skip_dispatcher
 from .operands import empty_rows
 
 _SCHEMA_TYPES = {
@@ -54,24 +55,31 @@ def _fake_infer(call: Arguments, return_lse: bool) -> tuple[Tensor, Tensor]:
     return empty_rows(call.query, call.value.shape[3]), _per_row(call.query) if return_lse else call.query.new_empty(0)
 
 
+def _new_seed(call: Arguments) -> Tensor:
+    return call.query.new_empty(1 if call.dropout_p else 0, dtype=torch.int64)
+
+
 def _train(call: Arguments) -> tuple[Tensor, ...]:
     from .forward import run_forward
 
-    lse, normalisers, seed = _per_row(call.query), _per_row(call.query, 2), call.query.new_empty(1, dtype=torch.int64)
-    # Drawn on the device by torch's generator, so that checkpoints repeat it and CUDA graphs renew it.
-    seed.random_() if call.dropout_p else seed.zero_()
+    lse, normalisers, seed = _per_row(call.query), _per_row(call.query, 2), _new_seed(call)
+    if call.dropout_p:  # drawn on the device by torch's generator, so that checkpoints repeat it and graphs renew it
+        seed.random_()
     return run_forward(call, lse, normalisers, seed), lse, normalisers, seed
 
 
 def _fake_train(call: Arguments) -> tuple[Tensor, ...]:
-    return *_fake_infer(call, True), _per_row(call.query, 2), call.query.new_empty(1, dtype=torch.int64)
+    return *_fake_infer(call, True), _per_row(call.query, 2), _new_seed(call)
+
+
+def _gradients(call: Arguments, *values: Any) -> tuple[Tensor | None, ...]:
+    from .backward import run_backward
+
+    return run_backward(call, values[:-2], *values[-2:])
 
 
 def _differentiate(call: Arguments, *values: Any) -> tuple[Tensor, ...]:
-    from .backward import Saved, run_backward
-
-    gradients = run_backward(call, Saved(*values[:4]), *values[4:])
-    return tuple(call.query.new_empty(0) if gradient is None else gradient for gradient in gradients)
+    return tuple(call.query.new_empty(0) if gradient is None else gradient for gradient in _gradients(call, *values))
 
 
 def _fake_differentiate(call: Arguments, *values: Any) -> tuple[Tensor, ...]:
@@ -95,21 +103,25 @@ differentiate = _define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    tensors = [value if isinstance(value, Tensor) else None for value in (*inputs, *output)]
-    ctx.save_for_backward(*(t.clone() if t is not None and t.is_inference() else t for t in tensors))
-    ctx.scalars = [None if isinstance(value, Tensor) else value for value in (*inputs, *output)]
+    ctx.scalars = values = [*inputs, *output]
+    ctx.places = [at for at, value in enumerate(values) if type(value) not in SCALARS and isinstance(value, Tensor)]
+    ctx.save_for_backward(*[values[at].clone() if values[at].is_inference() else values[at] for at in ctx.places])
+    for at in ctx.places:
+        values[at] = None
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    values = [
-        scalar if tensor is None else tensor for tensor, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)
-    ]
-    grad_out = torch.zeros_like(values[_COUNT]) if grad_out is None else grad_out
-    wanted = ctx.needs_input_grad[:5]
-    gradients = differentiate(*values, grad_out, grad_lse, *wanted[3:])
-    return *(g if is_wanted else None for g, is_wanted in zip(gradients, wanted, strict=True)), *[None] * (_COUNT - 5)
+    values, wanted = ctx.scalars.copy(), ctx.needs_input_grad
+    for at, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+        values[at] = tensor
+    values += torch.zeros_like(values[_COUNT]) if grad_out is None else grad_out, grad_lse, *wanted[3:5]
+    if not torch.is_grad_enabled() and may_skip_dispatcher(values):
+        gradients = _gradients(Arguments._make(values[:_COUNT]), *values[_COUNT:])
+    else:
+        gradients = differentiate(*values)
+    return tuple([gradients[at] if is_wanted else None for at, is_wanted in enumerate(wanted)])
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
@@ -120,3 +132,25 @@ def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
 
 torch.library.register_autograd("attnlayers::_cuda_train", _backward, setup_context=_save, lib=_library)
 torch.library.register_autograd("attnlayers::_cuda_differentiate", _refuse_double_backward, lib=_library)
+
+
+class _Train(torch.autograd.Function):
+    """`train` without the dispatcher. It takes the call's five differentiable tensors, and then the call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        _save(ctx, inputs[5], output := _train(inputs[5]))
+        return output
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
+def attend(call: Arguments, *, trains: bool, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """The output and the LSE. `trains` says that there is dropout, or that a backward pass may follow."""
+    if not may_skip_dispatcher(call):
+        results = train(*call) if trains else infer(*call, return_lse)
+    elif trains:
+        results = _Train.apply(*call[:5], call) if torch.is_grad_enabled() else _train(call)
+    else:
+        results = _infer(call, return_lse)
+    return results[0], results[1] if return_lse else None

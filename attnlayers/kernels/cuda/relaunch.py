@@ -1,62 +1,89 @@
-"""Repeats a launch on other tensors of the same layout. Planning one takes longer than a small kernel runs."""
+"""Repeats a pass on other tensors of the same layout. Planning one takes longer than a small kernel runs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from . import params
+from . import driver, params
+from .compiler import Program
+from .dispatch import SCALARS
 
-T = TypeVar("T")
-
-
-class Memo(dict[Any, T]):
-    """A cache that starts afresh when it is full, so that a hit is a plain lookup."""
-
-    def __init__(self, room: int) -> None:
-        self.room = room
-
-    def keep(self, key: Any, value: T) -> None:
-        if len(self) >= self.room:
-            self.clear()
-        self[key] = value
+Mapper = Callable[[int], bytes]
 
 
-def layouts(values: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a plan may depend on, apart from the device and the alignment."""
-    return tuple([(v.shape, v.stride(), v.dtype) if isinstance(v, Tensor) else v for v in values])
+def situation(given: Sequence[Any], aligned: Sequence[Tensor]) -> tuple[Any, ...]:
+    """All that a pass may depend on. The `aligned` tensors are those whose rows the kernels read in whole pieces."""
+    layouts = [value if type(value) in SCALARS else (value.shape, value.stride(), value.dtype) for value in given]
+    return aligned[0].get_device(), *[tensor.data_ptr() % 16 for tensor in aligned], *layouts
 
 
-class Launch:
-    """A launch whose addresses are filled in from a row of values. It keeps no tensor alive.
+def is_in_place(given: Sequence[Any], used: Sequence[Any]) -> bool:
+    """Whether the kernels got these very tensors, and no copy that a repeat would lack."""
+    return all(old is new or old.data_ptr() == new.data_ptr() for old, new in zip(given, used, strict=True))
 
-    `sources` says, for each address in `record`, which of the `values` it points into.
-    `maps` make the tensor maps at its start from the first values' addresses.
-    """
 
-    def __init__(
-        self,
-        launcher: Callable[[bytes], None],
-        record: params.Record,
-        fields: Sequence[Any],
-        values: Sequence[Any],
-        sources: Sequence[int],
-        maps: Sequence[Callable[[int], bytes]] = (),
-    ) -> None:
-        packed, map_bytes = record.pack(*fields), len(maps) * params.MAP.size
-        self.launcher, self.maps, self.fields = launcher, list(enumerate(maps)), packed[map_bytes:]
-        words = memoryview(packed).cast("Q")
-        self.addresses = [
-            (word - map_bytes // 8, source, words[word] - values[source].data_ptr())
-            for word, source in zip(record.address_words, sources, strict=True)
-            if words[word]
-        ]
+class _Launch(NamedTuple):
+    run: Callable[[bytes], None]
+    maps: list[tuple[int, Mapper]]  # which value each tensor map describes
+    fields: bytes  # what follows the maps
+    addresses: list[tuple[int, int, int]]  # which word of the fields points into which value, and how far
 
     def __call__(self, values: Sequence[Any]) -> None:
-        fields = bytearray(self.fields)
-        words = memoryview(fields).cast("Q")
-        for word, source, offset in self.addresses:
+        run, maps, packed, addresses = self
+        words = memoryview(fields := bytearray(packed)).cast("Q")
+        for word, source, offset in addresses:
             words[word] = values[source].data_ptr() + offset
-        parts: list[Any] = [describe(values[source].data_ptr()) for source, describe in self.maps]
+        parts: list[Any] = [describe(values[source].data_ptr()) for source, describe in maps]
         parts.append(fields)
-        self.launcher(b"".join(parts))
+        run(b"".join(parts))
+
+
+class Pass(NamedTuple):
+    """What a call allocates and launches. It keeps no tensor alive."""
+
+    buffers: list[tuple[torch.Size, tuple[int, ...], torch.dtype, bool]]  # shape, strides, dtype, whether zeroed
+    launches: list[_Launch]
+
+    def repeat(self, given: Sequence[Any]) -> list[Tensor]:
+        """Returns the buffers."""
+        new, buffers = given[0].new_empty_strided, []
+        for shape, strides, dtype, is_zeroed in self.buffers:
+            buffer = new(shape, strides, dtype=dtype)
+            buffers.append(buffer.zero_() if is_zeroed else buffer)
+        values = (*given, *buffers)
+        for launch in self.launches:
+            launch(values)
+        return buffers
+
+
+class Recorder:
+    """Runs a pass for the first time. `done` repeats it on values in the order of those `given` here."""
+
+    def __init__(self, names: Sequence[str], given: Sequence[Any]) -> None:
+        self.places, self.values = dict(zip(names, range(len(given)), strict=True)), list(given)
+        self.device, self.done = given[0].get_device(), Pass([], [])
+
+    def own(self, name: str, buffer: Tensor | None, *, zeroed: bool = False) -> None:
+        """Names a tensor that each repeat allocates anew."""
+        if buffer is not None:
+            self.places[name] = len(self.values)
+            self.values.append(buffer)
+            self.done.buffers.append((buffer.shape, buffer.stride(), buffer.dtype, zeroed))
+
+    def launch(
+        self, program: Program, blocks: int, record: params.Record, fields: Sequence[Any], sources: str, **maps: Mapper
+    ) -> None:
+        """`sources` names the tensor that each address in `record` points into. Its `maps` come before the `fields`."""
+        packed = record.pack(*[b""] * len(maps), *fields)
+        words, map_bytes = memoryview(packed).cast("Q"), len(maps) * params.MAP.size
+        addresses = [
+            (word - map_bytes // 8, self.places[name], words[word] - self.values[self.places[name]].data_ptr())
+            for word, name in zip(record.address_words, sources.split(), strict=True)
+            if words[word]
+        ]
+        described = [(self.places[name], mapper) for name, mapper in maps.items()]
+        launch = _Launch(driver.launcher(program, self.device, blocks), described, packed[map_bytes:], addresses)
+        self.done.launches.append(launch)
+        launch(self.values)

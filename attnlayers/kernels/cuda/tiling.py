@@ -35,12 +35,13 @@ def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, mu
 
     if q_len <= 64 or (jobs(64) <= multiprocessors and jobs(64) * reach < 2048 * multiprocessors):
         return SizeClass.SMALL  # taller tiles would be half empty, or too few even with the keys shared out
-    if min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * 192 * multiprocessors:
-        return SizeClass.LARGE  # so the ragged edges and the last wave of jobs count for little
-    # Tiles of 256 queries are about a tenth faster, unless they straddle a diagonal.
-    if not is_positional and rows_per_multiprocessor(256) <= 1.1 * rows_per_multiprocessor(128):
+    # With so much work, the ragged edges and the last wave of jobs count for little.
+    is_large = min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * 192 * multiprocessors
+    # A tile of 256 queries does a row a tenth faster than one of 128, and a little slower than one of 192.
+    most_rows = 0.93 * rows_per_multiprocessor(192) if is_large else 1.1 * rows_per_multiprocessor(128)
+    if not is_positional and rows_per_multiprocessor(256) <= most_rows:
         return SizeClass.EVEN
-    return SizeClass.MEDIUM
+    return SizeClass.LARGE if is_large else SizeClass.MEDIUM
 
 
 def key_splits(jobs: int, key_tiles: int, slots: int) -> int:

@@ -40,7 +40,7 @@ class Varies(enum.Enum):
 class SizeClass(enum.Enum):
     SMALL = "small"
     MEDIUM = "medium"
-    EVEN = "even"  # medium, and tiles of 256 queries fill the card evenly
+    EVEN = "even"  # tiles of 256 queries fill the card evenly
     LARGE = "large"
 
 

@@ -45,8 +45,9 @@ struct ForwardRows {
   }
 
   // Turns the tracked scores into weights that are not normalised yet.
-  INLINE void weigh(Fragment<kTileK>& scores, int key) {
-    softmax.exponentiate(scores, call.scoring.pending_scale());
+  template <class Progress>
+  INLINE void weigh(Fragment<kTileK>& scores, int key, Progress progress) {
+    softmax.exponentiate(scores, call.scoring.pending_scale(), progress);
     draws.drop(call.dropout, scores, first_row, key);
   }
 

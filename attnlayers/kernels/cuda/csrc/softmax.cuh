@@ -61,9 +61,9 @@ struct OnlineSoftmax {
     is_far = __any_sync(kWholeWarp, farthest * to_exponent > kLargestFusedShift);
   }
 
-  // Turns the tracked scores into weights that are not normalised yet.
-  template <int N>
-  INLINE void exponentiate(float (&scores)[N], float scale) {
+  // Turns the tracked scores into weights that are not normalised yet. After each, it calls progress(how many).
+  template <int N, class Progress>
+  INLINE void exponentiate(float (&scores)[N], float scale, Progress progress) {
     const float to_exponent = scale * kLog2E;
     float shift[2] = {finite_peak(0) * to_exponent, finite_peak(1) * to_exponent};
     if (is_far) {
@@ -73,6 +73,7 @@ struct OnlineSoftmax {
     CUTE_UNROLL for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], to_exponent, -shift[half_of(i)]));
       sum[half_of(i)] += scores[i];
+      progress(i + 1);
     }
   }
 

@@ -172,9 +172,12 @@ struct Consumer {
   }
 
   INLINE void weigh(Scores& scores, Rows& rows, int key) {
+    // Of four consumers one is always waiting, and an early hand-over keeps the unit busy while it starts.
+    constexpr int kTurnLength = kTileK / 2 * (kConsumers == 4 ? EIGHTHS : 8) / 8;
     rota.await(Turns::kExponentials);
-    rows.weigh(scores, key);
-    rota.pass(Turns::kExponentials, rows.softmax.sum[0] + rows.softmax.sum[1]);
+    rows.weigh(scores, key, [&](int done) {
+      if (done == kTurnLength) rota.pass(Turns::kExponentials, rows.softmax.sum[0] + rows.softmax.sum[1]);
+    });
   }
 
   INLINE void issue_output(Output& output, Weights& weights, unsigned of_turn) {

@@ -51,7 +51,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     await_copies();
     if (step + 1 < steps) load_keys(job.column_at(step + 1));
     (rows[M].track(scores[M], shared.card.sight<kTileK>(warp_row + 16 * M), key), ...);
-    (rows[M].weigh(scores[M], key), ...);
+    (rows[M].weigh(scores[M], key, [](int) {}), ...);
     (pack_operand(scores[M], weights[M]), ...);
     (rows[M].softmax.rescale(output[M]), ...);
     add_times(output, weights, shared.values);
