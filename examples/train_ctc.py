@@ -81,6 +81,8 @@ def main() -> int:
     parser.add_argument("--backends", nargs=2, default=["sdpa", "cutlass" if on_gpu else "block_sparse"])
     parser.add_argument("--steps", type=int, default=60 if on_gpu else 30)
     arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, got {arguments.steps}")
 
     torch.manual_seed(0)
     spectra = torch.randn(SYMBOLS + 1, FEATURES)

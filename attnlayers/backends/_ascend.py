@@ -6,7 +6,7 @@ from torch import Tensor
 from ..kernels.ascend import toolchain, vendor
 from ..kernels.ascend.configurations import DIMS, DTYPES, MAX_LENGTH, MAX_ROWS, padded_dim
 from ..kernels.ascend.operators import triton_attention
-from ..kernels.block_lists import GRAIN
+from ..kernels.block_lists import GRAIN, ceil_div
 from ..masks._lowered import LoweredMask
 from ._base import AttentionCall, Backend
 from ._operator_calls import dense_mask_to_keep, transform_refusals
@@ -108,7 +108,7 @@ def _run_vendor(call: AttentionCall) -> tuple[Tensor, Tensor]:
     query, key, blocks = call.query, call.key, call._mask.blocks
     if blocks is not None:
         return vendor.vendor_attention(query, key, call.value, blocks.layout, blocks.rows, blocks.columns, call.scale)
-    shape = (1, 1, (query.shape[2] + GRAIN - 1) // GRAIN, (key.shape[2] + GRAIN - 1) // GRAIN)
+    shape = (1, 1, ceil_div(query.shape[2], GRAIN), ceil_div(key.shape[2], GRAIN))
     layout = torch.ones(shape, dtype=torch.bool, device=query.device)
     return vendor.vendor_attention(query, key, call.value, layout, GRAIN, GRAIN, call.scale)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._replay import draw_seed
 from ..kernels.cpu.operators import tiled_attention
 from ..kernels.cpu.plan import tile_shape
 from ..masks._lowered import LoweredMask
@@ -40,7 +41,7 @@ class CpuTiles(Backend):
 
 def _seed(call: AttentionCall) -> Tensor:
     if not may_redraw(call):
-        return torch.randint(2**62, (), device="cpu")
+        return draw_seed()
     bits = repeatable_dropout(torch.ones(62, device="cpu"), 0.5) != 0
     return (bits.long() << torch.arange(62, device="cpu")).sum()
 

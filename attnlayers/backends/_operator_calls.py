@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..kernels.broadcasts import unexpanded
 from ._base import AttentionCall
 
 
@@ -25,4 +26,4 @@ def dense_mask_to_keep(call: AttentionCall) -> Tensor | None:
     dense = call._mask.dense
     if dense is None or not call.requires_grad:
         return dense
-    return dense[tuple(slice(1 if stride == 0 else None) for stride in dense.stride())].clone()
+    return unexpanded(dense).clone()

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..kernels.broadcasts import unexpanded
+
 T = TypeVar("T")
 
 
 def widened(tensor: Tensor) -> Tensor:
     """A float64 copy in which `finfo.min` still hides a key, and broadcast dims still take no memory."""
-    compact = tensor.detach()[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-    wide = compact.to(torch.float64, copy=True)
+    wide = unexpanded(tensor.detach()).to(torch.float64, copy=True)
     return wide.masked_fill_(wide == torch.finfo(tensor.dtype).min, torch.finfo(torch.float64).min).expand_as(tensor)
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..block_lists import GRAIN
+from ..broadcasts import unexpanded
 
 
 def padded_length(length: int) -> int:
@@ -28,18 +29,14 @@ def padded_matrix(tensor: Tensor, dim: int) -> Tensor:
 def bias_plane(bias: Tensor | None, device: torch.device) -> Tensor:
     if bias is None:
         return torch.zeros(1, 1, GRAIN, GRAIN, dtype=torch.float32, device=device)
-    bias = _unexpanded(bias)
+    bias = unexpanded(bias)
     return _plane(bias.float().masked_fill(bias <= torch.finfo(bias.dtype).min, -torch.inf))
 
 
 def mask_plane(mask: Tensor | None, device: torch.device) -> Tensor:
     if mask is None:
         return torch.ones(1, 1, GRAIN, GRAIN, dtype=torch.int8, device=device)
-    return _plane(_unexpanded(mask).to(torch.int8))
-
-
-def _unexpanded(plane: Tensor) -> Tensor:
-    return plane[tuple(slice(1 if stride == 0 else None) for stride in plane.stride())]
+    return _plane(unexpanded(mask).to(torch.int8))
 
 
 def _plane(plane: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..block_lists import GRAIN, listed_size
+from ..block_lists import listed_size
 from . import params
 from .operands import address, as_plane, end_address, varies, view, with_aligned_rows
 from .variants import Target, Variant, padded_dim
@@ -146,7 +146,7 @@ class Visibility:
         if layout is None or self.indices is None:
             return _NO_BLOCKS
         batch, heads, layout_rows, layout_columns = layout.shape
-        is_exact = height % GRAIN == 0 and width % GRAIN == 0
+        is_exact = (listed_size(height), listed_size(width)) == self.block_shape
         return params.BLOCKS.pack(
             *(address(self.counts), address(self.indices), address(self.order), 0 if is_exact else address(layout)),
             *(heads if batch > 1 else 0, int(heads > 1), *self.indices.shape[2:]),

@@ -30,9 +30,15 @@ def _layout(variant: Variant, tiling: Tiling, rows: int, tiles: int, widths: set
     return Layout(tiling, round_up(tiles + pipeline + _BARRIER_BYTES, 1024), macros)
 
 
-def forward_layout(variant: Variant, tiling: Tiling, pad: int = 32) -> Layout:
-    # A few unused columns of shared memory cost less than narrow slabs.
-    head_dim, value_dim = (dim if dim == 16 else round_up(dim, pad) for dim in (variant.head_dim, variant.value_dim))
+def _stored_dim(variant: Variant, dim: int) -> int:
+    """Unused columns of shared memory cost less than narrow slabs, which are slow to load, while the room lasts."""
+    if 64 < dim <= 128 and variant.is_light:
+        return 128
+    return dim if dim == 16 else round_up(dim, 32)
+
+
+def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
+    head_dim, value_dim = (_stored_dim(variant, dim) for dim in (variant.head_dim, variant.value_dim))
     queries = tiling.owned_stages * _tile_bytes(tiling.tile_q, head_dim)
     streamed = tiling.stages * (_tile_bytes(tiling.tile_k, head_dim) + _tile_bytes(tiling.tile_k, value_dim))
     is_crowded = tiling.warps == 16 and tiling.tile_k > 64  # scores and weights do not fit side by side
@@ -44,7 +50,6 @@ def forward_layout(variant: Variant, tiling: Tiling, pad: int = 32) -> Layout:
         {tiling.tile_k, variant.value_dim},
         HEAD_SLAB=_slab(head_dim),
         VALUE_SLAB=_slab(value_dim),
-        EIGHTHS=5,
         OVERLAPS=int(not is_crowded),
         TURNS=_forward_turns(variant, tiling.warps // 4, is_crowded),
     )
@@ -65,7 +70,7 @@ def _consumers(variant: Variant, size: SizeClass) -> int:
         return 1
     if size is SizeClass.MEDIUM or dim > 64 or not variant.is_light or variant.sparse:
         return 2
-    return 3 if size is SizeClass.LARGE and dim > 32 and variant.is_plain else 4  # four would halve tile_k
+    return 3 if size is SizeClass.LARGE and dim > 32 and variant.is_plain else 4  # where four would halve tile_k
 
 
 def forward(variant: Variant, size: SizeClass) -> Layout:
@@ -75,7 +80,7 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     if variant.head_dim > 128 and variant.has_planes:
         widest = min(widest, 96)  # a longer product needs more descriptors, in registers that the planes want
     if consumers == 4 and variant.value_dim > 32:
-        widest = 64
+        widest = 64  # each has only 112 registers
     if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
         widest = 64  # memory is the limit, and smaller tiles start the products sooner
     widths = (128, 64, 32) if variant.sparse else (128, 96, 80, 64, 48, 32)

@@ -24,8 +24,8 @@ from .int8_programs import (
 from .operands import address
 from .variants import Target, round_up
 
-_PIECE = 16  # columns that a thread reads at once
-_STEP = 128  # and that a tile does
+_PIECE = 16  # columns that a thread reads at once, as `kPieceWidth`
+_STEP = 128  # and that a tile does, as `kStepWidth`
 _NO_THRESHOLD = torch.finfo(torch.float32).max  # NaN and infinity still take the outliers' way to the output
 
 
@@ -71,7 +71,7 @@ def int8_linear(
     target, multiprocessors, width = target_for(device), card(device).multi_processor_count, x.shape[1]
     product = choose_product(target, count, features, multiprocessors)
     padded, tiles = round_up(width, _STEP), ceil_div(count, product.tokens)
-    terms = 3 if dtype == torch.float32 else 1
+    terms = 3 if dtype == torch.float32 else 1  # as `kTerms`
     for_gathering = (2 * terms * count * padded, 4 * tiles * padded, 4 * tiles) if isinstance(product, Tiled) else ()
     _memory, (levels, bits, scales, *gathered) = _workspace(
         x, count * padded, count * padded // 8, 4 * tiles * product.tokens, *for_gathering

@@ -1,12 +1,12 @@
 """Which int8 kernels serve a call, and with what tiles."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..block_lists import ceil_div
-from ..int8.portable import MAX_IN_FEATURES
+from ..int8.portable import MAX_IN_FEATURES, SMALLEST_ABSMAX
 from . import params
 from .compiler import Program
 from .programs import make_program
@@ -77,7 +77,7 @@ def target_of(architecture: int) -> Target:
     return Target(architecture, hopper=architecture == 90)  # in float32 too, unlike attention
 
 
-def _program(name: str, target: Target, dtype: torch.dtype, detail: str = "", **macros: int) -> Program:
+def _program(name: str, target: Target, dtype: torch.dtype, detail: str = "", **macros: Any) -> Program:
     return make_program(
         f"int8/{name}",
         target,
@@ -92,7 +92,7 @@ def _program(name: str, target: Target, dtype: torch.dtype, detail: str = "", **
 
 @functools.cache
 def quantise_program(target: Target, dtype: torch.dtype) -> Program:
-    return _program("quantise", target, dtype, THREADS=512)
+    return _program("quantise", target, dtype, THREADS=512, SMALLEST_ABSMAX=SMALLEST_ABSMAX)
 
 
 @functools.cache
@@ -115,5 +115,4 @@ def product_program(target: Target, dtype: torch.dtype, product: Streaming | Til
         TILE_TOKENS=product.tokens,
         STAGES=stages,
         SHARED_BYTES=stages * stage_bytes + 1024,
-        TAKE_TURNS=0,
     )

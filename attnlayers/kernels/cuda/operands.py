@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..broadcasts import unexpanded
 from . import params
 from .variants import Varies, round_up
 
@@ -76,7 +77,7 @@ def as_plane(plane: Tensor | None) -> Tensor | None:
     """A bias or mask with contiguous keys, in at most 32 bits. Its broadcast dims are never written out."""
     if plane is None or (plane.dtype != torch.float64 and (plane.stride(3) <= 1 or plane.shape[3] == 1)):
         return plane
-    plane = plane[tuple(slice(None if stride else 1) for stride in plane.stride())]
+    plane = unexpanded(plane)
     if plane.dtype == torch.float64:
         # Only what hid a key before may hide it after the cast.
         hidden, limit = plane <= torch.finfo(torch.float64).min, torch.finfo(torch.float32).max / 2

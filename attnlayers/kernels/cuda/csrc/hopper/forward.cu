@@ -173,7 +173,7 @@ struct Consumer {
 
   INLINE void weigh(Scores& scores, Rows& rows, int key) {
     // Of four consumers one is always waiting, and an early hand-over keeps the unit busy while it starts.
-    constexpr int kTurnLength = kTileK / 2 * (kConsumers == 4 ? EIGHTHS : 8) / 8;
+    constexpr int kTurnLength = kConsumers == 4 ? kTileK / 2 * 5 / 8 : kTileK / 2;
     rota.await(Turns::kExponentials);
     rows.weigh(scores, key, [&](int done) {
       if (done == kTurnLength) rota.pass(Turns::kExponentials, rows.softmax.sum[0] + rows.softmax.sum[1]);

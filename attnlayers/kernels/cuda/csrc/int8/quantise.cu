@@ -49,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void attnlayers_int8_quantise(c
   peak = block_max(peak);
   if (threadIdx.x == 0) p.tokens.scales[token] = peak / 127;
 
-  const float factor = peak < 0x1p-100f ? 0 : 127 / peak;
+  const float factor = peak < float(SMALLEST_ABSMAX) ? 0 : 127 / peak;
   for (int column = first; column < p.tokens.padded_width; column += stride) {
     const Split split(p, token, column);  // from the cache, this time
     *reinterpret_cast<uint4*>(p.tokens.levels_at(token, column)) = {
