@@ -85,8 +85,9 @@ def attention(
     signature = None
     if not torch.compiler.is_compiling() and bias is None and sinks is None and return_lse is False:
         signature = _repeats.signature(query, key, value, scale, dropout_p, softcap, backend)
-        if (repeat := _repeats.known.get(signature)) is not None:
-            return repeat(query, key, value, mask)
+        repeat = _repeats.known.get(signature)
+        if repeat is not None and (out := repeat(query, key, value, mask)) is not None:
+            return out
     call = checked_call(query, key, value, mask, bias, scale, dropout_p, softcap, sinks, return_lse)
     chosen = _registry.choose(backend, call)
     if _is_empty(call):
@@ -94,7 +95,7 @@ def attention(
     with _without_autocast(call.query):
         out, lse = _redraw.run_checkpointed(chosen, call) if _redraw.may_redraw(call) else chosen.run(call)
     if signature is not None:
-        _repeats.remember(signature, chosen, call, (query, key, value))
+        _repeats.remember(signature, (query, key, value), backend, chosen, call)
     return (out, lse) if return_lse else out
 
 

@@ -94,14 +94,14 @@ def llama(layers: int = 8, prompt: int = 8192, context: int = 3000, vocabulary: 
     padded = f"{name}, prefill of 4 × {length // 4} to {length}, left-padded"
     yield Contest(padded, models, partial(logits, ids=ids, real=real), logits(exact, ids[:1], real=real[:1]))
 
-    def decoder(batch: int, make_cache: Callable[[], Any]) -> Callable[[nn.Module], Tensor]:
+    def decoder(batch: int, make_cache: Callable[[], Any], *, grows: bool = False) -> Callable[[nn.Module], Tensor]:
         caches = {model: make_cache() for model in models}
         for model, cache in caches.items():
             logits(model, tokens[:batch, :context], cache)
 
         def step(model: nn.Module) -> Tensor:
             result = logits(model, tokens[:batch, context : context + 1], cache := caches[model])
-            for layer in cache.layers:  # every step is the same one
+            for layer in () if grows else cache.layers:  # so that every step is the same one
                 layer.crop(-1) if isinstance(cache, DynamicCache) else layer.cumulative_length.sub_(1)
             return result
 
@@ -112,6 +112,8 @@ def llama(layers: int = 8, prompt: int = 8192, context: int = 3000, vocabulary: 
         decode = f"{name}, decode step at {batch} × {context}"
         yield Contest(f"{decode}, static cache, CUDA graph", models, decoder(batch, static), expected, 1, device_timer)
         yield Contest(f"{decode}, dynamic cache, eager", models, decoder(batch, DynamicCache), expected)
+        growing = decoder(batch, DynamicCache, grows=True)
+        yield Contest(f"{decode}, dynamic cache, eager, each at a new length", models, growing, expected)
 
 
 def measure_contest(contest: Contest) -> dict[str, Any]:

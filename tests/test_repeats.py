@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from contract import assert_within_bounds, build_mask, exact_results, needs_cuda, random_inputs
+from contract import assert_within_bounds, build_mask, exact_results, needs_cuda, random_inputs, with_gradients
 from torch import bfloat16, float16, float32
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -125,3 +125,31 @@ def test_no_tensor_is_kept_alive():
     del arguments, outputs
     gc.collect()
     assert not any(reference() is not None for reference in references)
+
+
+def test_auto_gives_brief_training_to_sdpa_whatever_ran_before():
+    def ran_ours(mask=None, dtype=float32, length=40, **options):
+        tensors = with_gradients(random_inputs("cuda", dtype, q_len=length, k_len=length, head_dim=64))
+        is_ours = "_Train" in attention(**tensors, mask=mask, **options).grad_fn.name()
+        assert attnlayers.explain(**tensors, mask=mask, **options).backend == ("cutlass" if is_ours else "sdpa")
+        return is_ours
+
+    for _ in range(3):
+        assert ran_ours(attnlayers.Padding(torch.tensor([5, 9], device="cuda")))
+        assert not ran_ours() and not ran_ours(Causal())
+        assert ran_ours(attnlayers.Window(3, 3)) and ran_ours(dropout_p=0.1)
+        assert ran_ours(dtype=bfloat16) and ran_ours(length=2100)
+
+
+def test_a_graph_of_brief_training_captures_our_kernels():
+    tensors = with_gradients(random_inputs("cuda", float32, q_len=40, k_len=40, head_dim=56))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        eager = torch.autograd.grad(attention(**tensors).square().sum(), tensors["key"])
+    with torch.cuda.graph(graph, stream=stream):
+        out = attention(**tensors)
+        captured = torch.autograd.grad(out.square().sum(), tensors["key"])
+    graph.replay()
+    assert "_Train" in out.grad_fn.name()
+    torch.testing.assert_close(captured, eager, atol=2e-5, rtol=0)

@@ -67,8 +67,24 @@ def _skipping_pays_on_cpu(call: AttentionCall) -> bool:
     return has_structure and surely(q_len >= 128) and surely(q_len * k_len >= 2**20)
 
 
+def is_brief_training(call: AttentionCall) -> bool:
+    """Whether even SDPA's kernels would finish before the host has launched a layer's eager training step."""
+    if torch.compiler.is_compiling() or call.query.dtype != torch.float32 or not call.requires_grad:
+        return False
+    return call.query.numel() * call.key.shape[2] <= 2**30
+
+
+def _host_favours_sdpa(call: AttentionCall) -> bool:
+    """Its backward pass runs no Python. That counts unless it needs a mask built, or a graph leaves the host out."""
+    if not is_brief_training(call) or call.bias is not None or call.dropout_p or _SDPA_FOR_ANY_LENGTH.refusals(call):
+        return False
+    mask = call._mask
+    is_plain = mask.is_band() and mask.min_diagonal is None and mask.max_diagonal in (None, 0)
+    return is_plain and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def choose_automatically(call: AttentionCall) -> tuple[str, Backend]:
-    if call.query.is_cuda and not reasons_against(BACKENDS["cutlass"], call):
+    if call.query.is_cuda and not _host_favours_sdpa(call) and not reasons_against(BACKENDS["cutlass"], call):
         return "cutlass", BACKENDS["cutlass"]
     if call.query.is_cpu and _skipping_pays_on_cpu(call) and not reasons_against(BACKENDS["block_sparse"], call):
         return "block_sparse", BACKENDS["block_sparse"]

@@ -16,6 +16,7 @@ from ..masks._base import Mask, as_mask
 from ..masks._lowered import Extent, LoweredMask
 from ._base import AttentionCall, Backend
 from ._cutlass import Cutlass, structure_arguments
+from ._registry import is_brief_training
 
 if TYPE_CHECKING:
     from ..kernels.cuda.relaunch import Pass
@@ -54,17 +55,21 @@ def signature(
 class Repeat:
     """A call that passed the checks, for other tensors of the same signature and any mask. It keeps no tensor alive."""
 
-    def __init__(self, backend: Cutlass, call: AttentionCall) -> None:
+    def __init__(self, backend: Cutlass, call: AttentionCall, is_automatic: bool) -> None:
         batch, heads, q_len, _ = call.query.shape
         self.extent = Extent(batch, heads, q_len, call.key.shape[2], call.query.device)
         self.scalars, self.trains = (call.scale, call.softcap, 0.0, backend.portable), call.requires_grad
+        self.leaves_bands = is_automatic and is_brief_training(call)  # to `auto`, whose choice then depends on the mask
         self.by_band: Memo[Pass | None] = Memo(8)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | Tensor | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | Tensor | None) -> Tensor | None:
+        """The output; None if the call has to go the long way."""
         lowered = _NO_MASK if mask is None else as_mask(mask)._lower(self.extent)
         band = _NO_BAND if mask is None else lowered[:2] if lowered.is_band() else None
         if (known := self.by_band.get(band)) is not None:
             return known.repeat((query, key, value, *_NO_OTHER_TENSORS))[0]
+        if band is not None and self.leaves_bands:
+            return None
 
         structure = structure_arguments(lowered, self.extent.q_len, self.extent.k_len)
         call = Arguments(query, key, value, None, None, lowered.dense, *self.scalars, *structure)
@@ -79,8 +84,10 @@ class Repeat:
 known: Memo[Repeat] = Memo(1024)
 
 
-def remember(signature: tuple[Any, ...], backend: Backend, call: AttentionCall, given: tuple[Tensor, ...]) -> None:
+def remember(
+    signature: tuple[Any, ...], given: tuple[Tensor, ...], name: str, chosen: Backend, call: AttentionCall
+) -> None:
     """Unless the kernels got a copy of the `given` query, key or value."""
     is_cast = any(ours is not theirs for ours, theirs in zip((call.query, call.key, call.value), given, strict=True))
-    if isinstance(backend, Cutlass) and call.scale > 0 and not is_cast:
-        known.keep(signature, Repeat(backend, call))
+    if isinstance(chosen, Cutlass) and call.scale > 0 and not is_cast:
+        known.keep(signature, Repeat(chosen, call, name == "auto"))
