@@ -130,7 +130,7 @@ def test_no_tensor_is_kept_alive():
 def test_auto_gives_brief_training_to_sdpa_whatever_ran_before():
     def ran_ours(mask=None, dtype=float32, length=40, **options):
         tensors = with_gradients(random_inputs("cuda", dtype, q_len=length, k_len=length, head_dim=64))
-        is_ours = "_Train" in attention(**tensors, mask=mask, **options).grad_fn.name()
+        is_ours = "_Train" in type(attention(**tensors, mask=mask, **options).grad_fn).__name__
         assert attnlayers.explain(**tensors, mask=mask, **options).backend == ("cutlass" if is_ours else "sdpa")
         return is_ours
 
