@@ -53,10 +53,10 @@ def _graph_timer(run: Callable[[], object], runs_per_graph: int, replays: int) -
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         run()
-        graph.capture_begin()
+    # This also empties the allocator's cache, which a capture that runs out of memory cannot do.
+    with torch.cuda.graph(graph, stream=stream):
         for _ in range(runs_per_graph):
             run()
-        graph.capture_end()
     torch.cuda.synchronize()
 
     def sample() -> float:
