@@ -114,6 +114,7 @@ def test_auto_is_held_to_the_best_backend_and_not_to_a_peer():
 def test_one_command_writes_markdown_json_and_plots(monkeypatch, tmp_path):
     names = ["cpu", "layer", "scaling", "sparse"]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # an earlier test may have used the GPU
     monkeypatch.setattr(sys, "argv", ["benchmarks", *names, "--out", str(tmp_path)])
     monkeypatch.setitem(WORKLOADS, "cpu", replace(WORKLOADS["cpu"], cases=[TINY]))
     monkeypatch.setitem(layer_grid._SIZES, "cpu", ((2,), (16,)))
