@@ -10,12 +10,12 @@ from ..masks._cached import query_offset
 from ..masks._cropped import visible_diagonals, visible_distances
 from ._attention import MultiHeadAttention
 from ._relative_attention import relative_attention
-from ._rotary import angle_dtype
 
 
 def sinusoids(distances: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """sin and cos, interleaved, of distance / 10000^(2n / width), along a new last dim."""
-    exact = angle_dtype(distances.device)
+    # A float32 angle is off by 1e-3 at a distance of 10,000. NPUs and Apple's GPUs have nothing wider.
+    exact = torch.float64 if distances.device.type in ("cpu", "cuda") else torch.float32
     periods = 10000 ** (torch.arange(0, width, 2, device=distances.device, dtype=exact) / width)
     angles = distances[..., None] / periods
     return torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], -1).flatten(-2)[..., :width]

@@ -6,10 +6,7 @@ from torch import Tensor, nn
 from .._checks import describe, integer, real
 from ._arguments import flag
 
-
-def angle_dtype(device: torch.device) -> torch.dtype:
-    """In float32, an angle at position 100,000 is off by up to 0.004. NPUs and Apple's GPUs have nothing wider."""
-    return torch.float32 if device.type in ("mps", "npu") else torch.float64
+_WITHOUT_FLOAT64 = ("mps", "npu")
 
 
 class RotaryEmbedding(nn.Module):
@@ -48,7 +45,8 @@ class RotaryEmbedding(nn.Module):
 
     def _table(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """(2, B or 1, 1, T, dim): each feature's cosine, and the signed sine that its partner is multiplied by."""
-        wide = angle_dtype(positions.device)
+        # In float32, an angle at position 100,000 would be off by up to 0.004.
+        wide = torch.float32 if positions.device.type in _WITHOUT_FLOAT64 else torch.float64
         angles = positions[:, None, :, None] * self.frequencies(positions.device, wide)
         angles = torch.stack([-angles, angles], self._pair_dim).flatten(-2)
         table = torch.stack([angles.cos().to(dtype), angles.sin().to(dtype)])
