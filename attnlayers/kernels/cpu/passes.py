@@ -16,12 +16,12 @@ def forward(operands: Operands, return_lse: bool) -> tuple[Tensor, Tensor]:
     lse = call.query.new_full((*call.query.shape[:2], 1), -torch.inf)
     if operands.sinks is not None:
         lse.view(batch, heads, -1).copy_(operands.sinks[:, None])
-    for step in call.plan.steps():
+    for step in call.steps():
         found = call.weights(step, with_lse=return_lse)
         if (factors := call.dropout_factors(found.weights)) is not None:
             found.weights.mul_(factors)
         # The keys are done with, and their buffer is warm.
-        rows = torch.bmm(found.weights, call.scratch.gather("key", call.value, found.key_index))
+        rows = torch.bmm(found.weights, call.scratch.gather("key", call.value, step.key_index, step.jobs.shape[0]))
         if found.blind_rows is not None:
             rows.masked_fill_(found.blind_rows, 0)
         out.index_copy_(0, step.jobs, rows)
@@ -46,11 +46,11 @@ class _Backward:
     def run(self, step: Step) -> None:
         call, scratch = self.call, self.call.scratch
         found = call.weights(step, with_slope=True)
-        weights, key_index = found.weights, found.key_index
-        d_out = scratch.gather("d_out", self.d_out, step.jobs)
+        weights, key_index, jobs = found.weights, step.key_index, step.jobs.shape[0]
+        d_out = scratch.gather("d_out", self.d_out, step.jobs, jobs)
         if found.blind_rows is not None:
             d_out.masked_fill_(found.blind_rows, 0)
-        value = scratch.gather("value", call.value, key_index)
+        value = scratch.gather("value", call.value, key_index, jobs)
         d_scores = torch.bmm(d_out, value.mT, out=scratch.take("d_scores", *weights.shape))
         factors = call.dropout_factors(weights)
         kept = weights if factors is None else factors.mul_(weights)
@@ -75,7 +75,7 @@ class _Backward:
     def _add_product(self, tiles: Tensor, key_index: Tensor, by_score: Tensor, by_row: Tensor) -> None:
         product = self.call.scratch.take("value", by_score.shape[0], by_score.shape[2], by_row.shape[2])
         torch.bmm(by_score.mT, by_row, out=product)
-        tiles.index_add_(0, key_index.flatten(), product.view(-1, *tiles.shape[1:]))
+        tiles.index_add_(0, key_index, product.view(-1, *tiles.shape[1:]))
 
     def _add_bias_gradient(self, d_bias: Tensor, step: Step, d_scores: Tensor, has_sinks: bool) -> None:
         if d_bias.shape[3] == 1 and not has_sinks and self.d_lse is None:
@@ -90,7 +90,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of query, key, value, bias and sinks. The last two are empty where there is none."""
     sums = _Backward(operands, d_out, d_lse, bias_gradient)
-    for step in sums.call.plan.steps():
+    for step in sums.call.steps():
         sums.run(step)
     query, key, value, bias, sinks = operands[:5]
     d_bias, d_sinks = query.new_empty(0), query.new_empty(0)
@@ -103,5 +103,5 @@ def backward(
     def shaped(tiles: Tensor, like: Tensor) -> Tensor:
         return from_tiles(tiles, like.shape[0], like.shape[1], like.shape[2], like.dtype)
 
-    d_query, d_key = sums.d_query.mul_(operands.scale), sums.d_key.mul_(operands.scale)
-    return shaped(d_query, query), shaped(d_key, key), shaped(sums.d_value, value), d_bias, d_sinks
+    d_query = sums.d_query.mul_(operands.scale)
+    return shaped(d_query, query), shaped(sums.d_key, key), shaped(sums.d_value, value), d_bias, d_sinks

@@ -29,10 +29,8 @@ class Step(NamedTuple):
     """n jobs that visit equally many key tiles. A job is one query tile of one head of one sample."""
 
     jobs: Tensor  # (n,): flat over (B, H, query tiles)
-    sample: Tensor  # (n,)
-    head: Tensor
-    query_tile: Tensor
-    key_tiles: Tensor  # (n, count)
+    key_index: Tensor  # (n · count,): each job's key tiles, flat over (B, key heads, key tiles)
+    places: Tensor  # (3, n): each job's sample, head and query tile
     masked_tiles: int  # only this many of each job's tiles, the first ones, can hold a hidden score
 
 
@@ -80,21 +78,25 @@ class Plan:
         by_row = _coarsened(grid.visible, 2, grid.rows, self.tile_q, self.q_len, wholly=wholly)
         return _coarsened(by_row, 3, grid.columns, self.tile_k, self.k_len, wholly=wholly)
 
-    def steps(self) -> Iterator[Step]:
-        """Every job that sees a key. Their order does not depend on the thread count, since dropout follows it."""
+    def steps(self, key_heads: int) -> Iterator[Step]:
+        """Every job that sees a key. Their order does not depend on the thread count, since dropout follows it.
+
+        Indices are worked out for many steps at once: each product leaves the cache cold for the Python after it.
+        """
         all_jobs = torch.arange(self.batch * self.heads * self.query_tiles)
         for jobs in all_jobs.split(max(1, _PAIRS_AT_ONCE // max(self.key_tiles, self.tile_q))):
-            place = jobs // (self.heads * self.query_tiles), jobs // self.query_tiles % self.heads
-            place_and_tile = (*place, jobs % self.query_tiles)
-            seen, whole = self._classify(*place_and_tile)
+            sample, head = jobs // (self.heads * self.query_tiles), jobs // self.query_tiles % self.heads
+            places = torch.stack([sample, head, jobs % self.query_tiles])
+            seen, whole = self._classify(*places)
             masked = seen & ~whole
-            key_tiles = (seen.to(torch.uint8) + masked).argsort(dim=1, descending=True, stable=True)
-            counts, order = seen.sum(1).sort(stable=True)
-            table = torch.stack([jobs, *place_and_tile])[:, order]
-            masked_counts, key_tiles = masked.sum(1)[order].tolist(), key_tiles[order]
-            for part, count in self._runs(counts):
-                flat, sample, head, query_tile = table[:, part]
-                yield Step(flat, sample, head, query_tile, key_tiles[part, :count], max(masked_counts[part]))
+            key_index = (seen.to(torch.uint8) + masked).argsort(dim=1, descending=True, stable=True)
+            key_index += (sample * key_heads + head // (self.heads // key_heads))[:, None] * self.key_tiles
+            counts, masked_counts = seen.sum(1), masked.sum(1)
+            for count in counts[counts > 0].unique().tolist():
+                alike, size = (counts == count).nonzero()[:, 0], self._jobs_per_step(count)
+                masked_tiles = F.pad(masked_counts[alike], (0, -len(alike) % size)).view(-1, size).amax(1).tolist()
+                keys = key_index[alike, :count].flatten().split(size * count)
+                yield from map(Step, jobs[alike].split(size), keys, places[:, alike].split(size, 1), masked_tiles)
 
     def _classify(self, sample: Tensor, head: Tensor, query_tile: Tensor) -> tuple[Tensor, Tensor]:
         """Which key tiles each job sees in part, and which wholly."""
@@ -112,13 +114,8 @@ class Plan:
             whole &= wholly.expand(shape)[sample, head, query_tile]
         return seen, whole
 
-    def _runs(self, sorted_counts: Tensor) -> Iterator[tuple[slice, int]]:
-        """Slices of jobs with one count, each of a size that gives every thread whole jobs that fit its cache."""
-        counts, lengths = sorted_counts.unique_consecutive(return_counts=True)
-        ends = F.pad(lengths.cumsum(0), (1, 0)).tolist()
-        for count, first, last in zip(counts.tolist(), ends, ends[1:], strict=False):
-            if count:
-                scores = max(self.tile_q, _TILE // 2) * count * self.tile_k  # with few queries, the keys fill the cache
-                size = torch.get_num_threads() * max(1, _SCORES_PER_THREAD // scores)
-                size = max(1, min(size, _MOST_SCORES // scores))
-                yield from ((slice(start, min(start + size, last)), count) for start in range(first, last, size))
+    def _jobs_per_step(self, key_tiles: int) -> int:
+        """Every thread gets whole jobs that fit its cache."""
+        scores = max(self.tile_q, _TILE // 2) * key_tiles * self.tile_k  # with few queries, the keys fill the cache
+        size = torch.get_num_threads() * max(1, _SCORES_PER_THREAD // scores)
+        return max(1, min(size, _MOST_SCORES // scores))

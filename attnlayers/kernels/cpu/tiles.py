@@ -14,18 +14,22 @@ class Scratch:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._buffers: dict[str, Tensor] = {}
+        self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
 
     def take(self, name: str, *shape: int) -> Tensor:
-        size = math.prod(shape)
-        if name not in self._buffers or self._buffers[name].numel() < size:
-            self._buffers[name] = torch.empty(size + size // 4, dtype=self._dtype)  # steps grow a little at a time
-        return self._buffers[name][:size].view(shape)
+        if (name, shape) not in self._views:
+            size = math.prod(shape)
+            if name not in self._buffers or self._buffers[name].numel() < size:
+                self._views.clear()  # or they would keep the old buffer alive
+                self._buffers[name] = torch.empty(size + size // 4, dtype=self._dtype)  # steps grow a little at a time
+            self._views[name, shape] = self._buffers[name][:size].view(shape)
+        return self._views[name, shape]
 
-    def gather(self, name: str, tiles: Tensor, index: Tensor) -> Tensor:
-        """For an (n,) or (n, count) index, each job's tiles end to end: (n, count · rows, width)."""
-        _, rows, width = tiles.shape
-        gathered = self.take(name, index.numel(), rows, width)
-        return torch.index_select(tiles, 0, index.flatten(), out=gathered).view(index.shape[0], -1, width)
+    def gather(self, name: str, tiles: Tensor, index: Tensor, jobs: int) -> Tensor:
+        """Each job's share of the indexed tiles, end to end: (jobs, count · rows, width)."""
+        (count,), (_, rows, width) = index.shape, tiles.shape
+        torch.index_select(tiles, 0, index, out=self.take(name, count, rows, width))
+        return self.take(name, jobs, count // jobs * rows, width)
 
 
 def as_tiles(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:

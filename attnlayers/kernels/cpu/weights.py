@@ -4,6 +4,7 @@ A job holds its rows whole, so backward needs neither the output nor the LSE, wh
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -32,9 +33,8 @@ class Operands(NamedTuple):
 
 
 class Weights(NamedTuple):
-    query: Tensor  # (n, rows, D)
+    query: Tensor  # (n, rows, D), scaled
     key: Tensor  # (n, columns, D)
-    key_index: Tensor  # (n, count): where those keys and their values lie among the tiles
     weights: Tensor  # (n, rows, columns), before dropout
     blind_rows: Tensor | None  # (n, rows, 1): those that see no key; None if there are none
     lse: Tensor | None  # (n, rows, 1)
@@ -62,16 +62,16 @@ class TiledCall:
         self.scratch = Scratch(self.dtype)
         self._generator = None if operands.seed is None else torch.Generator().manual_seed(int(operands.seed))
 
+    def steps(self) -> Iterator[Step]:
+        return self.plan.steps(key_heads=self.operands.key.shape[1])
+
     def weights(self, step: Step, *, with_lse: bool = False, with_slope: bool = False) -> Weights:
-        operands, plan = self.operands, self.plan
-        key_heads = operands.key.shape[1]
-        key_head = (step.sample * key_heads).add_(step.head // (plan.heads // key_heads))
-        key_index = step.key_tiles.add(key_head[:, None], alpha=plan.key_tiles)
-        query = self.scratch.gather("query", self.query, step.jobs)
-        key = self.scratch.gather("key", self.key, key_index)
+        operands, jobs = self.operands, step.jobs.shape[0]
+        query = self.scratch.gather("query", self.query, step.jobs, jobs).mul_(operands.scale)
+        key = self.scratch.gather("key", self.key, step.key_index, jobs)
         scores, cap_slope = self._scores(query, key, with_slope)
         hidden = self._hidden(step) if step.masked_tiles else None
-        sinks = None if operands.sinks is None else operands.sinks[step.head, None, None].double()
+        sinks = None if operands.sinks is None else operands.sinks[step.places[1], None, None].double()
         shift = None if operands.bias is None else self._add_bias(scores, operands.bias, step, hidden, sinks)
         if hidden is not None:
             scores[:, :, : hidden.shape[2]].masked_fill_(hidden, -torch.inf)
@@ -92,7 +92,7 @@ class TiledCall:
                 weights *= lead.sigmoid().to(self.dtype)
                 lse, sink_weight = torch.logaddexp(lse, sinks), (-lead).sigmoid()
             lse = (lse if shift is None else lse + shift).to(self.dtype)
-        return Weights(query, key, key_index, weights, blind_rows, lse, sink_weight, cap_slope)
+        return Weights(query, key, weights, blind_rows, lse, sink_weight, cap_slope)
 
     def dropout_factors(self, like: Tensor) -> Tensor | None:
         """0 or 1 / (1 - p) for each weight. Backward repeats the draw by asking for the same steps in order."""
@@ -102,17 +102,18 @@ class TiledCall:
         return self.scratch.take("dropout", *like.shape).uniform_(generator=self._generator).ge_(rate).div_(1 - rate)
 
     def bias_index(self, bias: Tensor, step: Step) -> tuple[Tensor, ...]:
-        return plane_index(bias, step.sample, step.head, *self._positions(step, step.key_tiles))
+        return plane_index(bias, *step.places[:2], *self._positions(step))
 
-    def _positions(self, step: Step, key_tiles: Tensor) -> tuple[Tensor, Tensor]:
+    def _positions(self, step: Step, first_tiles: int | None = None) -> tuple[Tensor, Tensor]:
         tile_q, tile_k = self.plan.tile_q, self.plan.tile_k
-        rows = step.query_tile[:, None] * tile_q + torch.arange(tile_q)
+        key_tiles = step.key_index.view(len(step.jobs), -1)[:, :first_tiles] % self.plan.key_tiles
+        rows = step.places[2, :, None] * tile_q + torch.arange(tile_q)
         return rows, (key_tiles[:, :, None] * tile_k + torch.arange(tile_k)).flatten(1)
 
     def _scores(self, query: Tensor, key: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
-        scale, softcap = self.operands.scale, self.operands.softcap
+        softcap = self.operands.softcap
         scores = self.scratch.take("scores", *query.shape[:2], key.shape[1])
-        torch.bmm(query * scale, key.mT, out=scores)
+        torch.bmm(query, key.mT, out=scores)
         if softcap is None:
             return scores, None
         scores.div_(softcap).tanh_()
@@ -123,13 +124,13 @@ class TiledCall:
 
     def _hidden(self, step: Step) -> Tensor:
         """What the masks hide in the step's first `masked_tiles` tiles."""
-        rows, columns = self._positions(step, step.key_tiles[:, : step.masked_tiles])
-        start, end = (bound[step.sample, step.query_tile, :, None].int() for bound in (self.plan.start, self.plan.end))
+        (rows, columns), (sample, head, query_tile) = self._positions(step, step.masked_tiles), step.places
+        start, end = (bound[sample, query_tile, :, None].int() for bound in (self.plan.start, self.plan.end))
         column = columns[:, None].int()
         # The sign bit tells what two comparisons would, and arithmetic is vectorised better.
         hidden = [(column - start).bitwise_or_(end - 1 - column).bitwise_right_shift_(31).bool()]
         for visible, block_rows, block_columns in self.plan.splitting_grids:
-            index = plane_index(visible, step.sample, step.head, rows // block_rows, columns // block_columns)
+            index = plane_index(visible, sample, head, rows // block_rows, columns // block_columns)
             hidden.append(~visible[index])
         return functools.reduce(Tensor.bitwise_or_, hidden)
 
