@@ -102,7 +102,7 @@ class TiledCall:
         return self.scratch.take("dropout", *like.shape).uniform_(generator=self._generator).ge_(rate).div_(1 - rate)
 
     def bias_index(self, bias: Tensor, step: Step) -> tuple[Tensor, ...]:
-        return plane_index(bias, *step.places[:2], *self._positions(step))
+        return plane_index(bias, step.places[0], step.places[1], *self._positions(step))
 
     def _positions(self, step: Step, first_tiles: int | None = None) -> tuple[Tensor, Tensor]:
         tile_q, tile_k = self.plan.tile_q, self.plan.tile_k
