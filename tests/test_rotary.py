@@ -84,6 +84,32 @@ def test_overrides_apply_with_and_without_a_cache():
         assert error(torch.cat([layer(part, mask=Causal(), cache=cache) for part in x.split(3, 1)], 1), scaled) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "customise",
+    [
+        lambda rotary: rotary.register_forward_hook(lambda module, inputs, out: inputs[0]),
+        lambda rotary: rotary.register_forward_pre_hook(lambda module, inputs: (inputs[0], 0 * inputs[1])),
+        lambda rotary: setattr(rotary, "forward", lambda x, positions: x),
+    ],
+    ids=["hook", "pre-hook", "own forward"],
+)
+@torch.no_grad()
+def test_a_hook_that_undoes_the_turn_applies_with_and_without_a_cache(customise):
+    layer, x, cache = MultiHeadAttention(8, 2), torch.randn(2, 7, 8), KVCache(7)
+    unturned = layer(x, mask=Causal())
+    layer.rotary = RotaryEmbedding(4)
+    customise(layer.rotary)
+    assert error(layer(x, mask=Causal()), unturned) < 1e-6
+    assert error(torch.cat([layer(part, mask=Causal(), cache=cache) for part in x.split(3, 1)], 1), unturned) < 1e-6
+
+
+def test_a_backward_hook_fires_for_the_query_and_the_key():
+    layer, fired = MultiHeadAttention(8, 2, rotary=RotaryEmbedding(4)), []
+    layer.rotary.register_full_backward_hook(lambda module, *gradients: fired.append(module))
+    layer(torch.randn(2, 7, 8)).sum().backward()
+    assert fired == [layer.rotary] * 2
+
+
 X = torch.zeros(2, 1, 3, 4)
 
 

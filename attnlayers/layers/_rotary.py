@@ -79,6 +79,12 @@ def _checked_positions(positions: Tensor, x: Tensor) -> Tensor:
     return rows
 
 
+def _is_customised(rotary: RotaryEmbedding) -> bool:
+    """Whether a call would run more than our `forward`, which a shared table goes round."""
+    hooks = rotary._forward_pre_hooks or rotary._forward_hooks or rotary._backward_pre_hooks or rotary._backward_hooks
+    return bool(hooks) or "forward" in rotary.__dict__ or type(rotary).forward is not RotaryEmbedding.forward
+
+
 class Positions:
     """Some tokens' (B or 1, T) positions. The heads and layers that share them compute one table between them."""
 
@@ -87,7 +93,7 @@ class Positions:
         self.tables: dict[tuple[RotaryEmbedding, torch.dtype], Tensor] = {}
 
     def turn(self, rotary: RotaryEmbedding, heads: Tensor) -> Tensor:
-        if type(rotary).forward is not RotaryEmbedding.forward:
+        if _is_customised(rotary):
             return rotary(heads, self.positions)
         if (rotary, heads.dtype) not in self.tables:
             self.tables[rotary, heads.dtype] = rotary._table(self.positions, heads.dtype)
