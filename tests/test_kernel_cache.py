@@ -11,6 +11,7 @@ from attnlayers._cli import main
 from attnlayers.kernels.cuda import cache, compiler, toolchain
 from attnlayers.kernels.cuda.programs import step_program
 from attnlayers.kernels.cuda.variants import Target
+from attnlayers.kernels.int8 import operators as int8_operators
 
 SMALLEST = step_program("finish_backward", Target(80, hopper=False), torch.float16)
 COMPILE_SMALLEST = """
@@ -87,6 +88,15 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(toolchain.ToolchainError, match=r"pip install '\.\[cuda(12)?\]'"):
         toolchain.find_toolchain.__wrapped__()
+
+
+def test_a_card_that_is_newer_than_the_compiler_is_named(cuda_toolchain, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "future card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(9, 0), (99, 0)][device])
+    toolchain.check_compiles_for(0)
+    for needs_kernels in (toolchain.check_compiles_for, int8_operators._product_on_gpu):
+        with pytest.raises(toolchain.ToolchainError, match="too old for the future card; upgrade it"):
+            needs_kernels(1)
 
 
 def test_precompile_fills_the_cache(cuda_toolchain, folder, capsys):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.cuda import operators
 from ..kernels.cuda.arguments import MAX_LENGTH, Arguments
-from ..kernels.cuda.toolchain import ToolchainError, find_toolchain
+from ..kernels.cuda.toolchain import ToolchainError, check_compiles_for
 from ..kernels.cuda.variants import MAX_HEAD_DIM
 from ..masks._lowered import LoweredMask
 from ._base import AttentionCall, Backend
@@ -20,15 +20,13 @@ from ._operator_calls import transform_refusals
 def _cached_device_problems(index: int | None) -> tuple[str, ...]:
     if not torch.cuda.is_available():
         return ("device: torch sees no CUDA GPU",)
-    (major, minor), name = torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index)
+    (major, _), name = torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index)
     if torch.version.hip or major < 8:
         return (f"device: the kernels need an NVIDIA GPU of compute capability 8.0 or later, got {name}",)
     try:
-        toolchain = find_toolchain()
+        check_compiles_for(index)
     except ToolchainError as error:
         return (str(error),)
-    if 10 * major + minor not in toolchain.architectures:
-        return (f"device: NVRTC {'.'.join(map(str, toolchain.nvrtc_version))} is too old for the {name}; upgrade it",)
     return ()
 
 

@@ -57,3 +57,10 @@ def find_toolchain() -> Toolchain:
         include_dirs.append(Path(folder))
     include_dirs.append(include_dirs[1].parent)  # under CUDA 13, CUTLASS writes <cccl/cuda/std/...>
     return Toolchain((major, minor), tuple(nvrtc.nvrtcGetSupportedArchs()[1]), tuple(include_dirs), digest.hexdigest())
+
+
+def check_compiles_for(device: int | None) -> None:
+    toolchain, (major, minor) = find_toolchain(), torch.cuda.get_device_capability(device)
+    if 10 * major + minor not in toolchain.architectures:
+        version, name = ".".join(map(str, toolchain.nvrtc_version)), torch.cuda.get_device_name(device)
+        raise ToolchainError(f"device: NVRTC {version} is too old for the {name}; upgrade it")

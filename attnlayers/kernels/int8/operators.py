@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..cuda.toolchain import find_toolchain
+from ..cuda.toolchain import check_compiles_for
 from . import portable
 
 _SIGNATURE = "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, float? threshold, bool by_column) -> Tensor"
@@ -36,7 +36,7 @@ def _fake_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 def _product_on_gpu(device: int) -> Callable[..., Tensor]:
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return portable.int8_linear
-    find_toolchain()  # says what to install
+    check_compiles_for(device)  # says what to install
     from ..cuda import int8_linear
 
     return int8_linear.int8_linear
