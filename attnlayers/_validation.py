@@ -9,10 +9,9 @@ from ._checks import as_score_plane, check_fits_scores, check_strided, describe,
 from .backends import AttentionCall
 from .masks import Mask
 from .masks._base import as_mask
-from .masks._lowered import Extent, LoweredMask
+from .masks._lowered import NO_MASK, Extent
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_NO_MASK = LoweredMask()
 _TINY = torch.finfo(torch.float32).tiny  # the kernels take scalars as float32
 
 
@@ -35,7 +34,7 @@ def checked_call(
     query, key, value = _checked_inputs(query, key, value)
     batch, heads, q_len, head_dim = query.shape
     k_len, device = key.shape[2], query.device
-    lowered = _NO_MASK if mask is None else as_mask(mask)._lower(Extent(batch, heads, q_len, k_len, device))
+    lowered = NO_MASK if mask is None else as_mask(mask)._lower(Extent(batch, heads, q_len, k_len, device))
     if bias is not None:
         bias = _checked_bias(bias, (batch, heads, q_len, k_len), device)
     if softcap is not None and (softcap := real("softcap", softcap)) < _TINY:

@@ -7,7 +7,7 @@ from ._base import AttentionCall, Backend, UnsupportedError
 from ._block_sparse import BlockSparseBackend
 from ._cutlass import Cutlass
 from ._naive import Naive
-from ._sdpa import Sdpa
+from ._sdpa import Sdpa, needs_mask_tensor
 
 BACKENDS: dict[str, Backend] = {
     "naive": Naive(),
@@ -57,8 +57,8 @@ def _skipping_pays_on_cpu(call: AttentionCall) -> bool:
     if call.dropout_p or learns_bias or _SDPA_FOR_ANY_LENGTH.refusals(call):  # the others would hold every score
         is_plain = call.bias is None and mask.dense is None
         return surely(q_len >= 128) and surely(batch * heads * q_len * k_len >= (2**22 if is_plain else 2**26))
-    if mask.is_band() and mask.min_diagonal is None and surely(mask.max_diagonal == 0) and call.bias is None:
-        return False  # SDPA's own causal mask
+    if not needs_mask_tensor(call):
+        return False
     planes = [plane for plane in (call.bias, mask.dense) if plane is not None and plane.shape[2] > 1]
     has_diagonal = mask.min_diagonal is not None or mask.max_diagonal is not None
     has_structure = has_diagonal or mask.blocks is not None or not (mask.rows.is_open() and mask.queries.is_open())
@@ -76,11 +76,9 @@ def is_brief_training(call: AttentionCall) -> bool:
 
 def _host_favours_sdpa(call: AttentionCall) -> bool:
     """Its backward pass runs no Python. That counts unless it needs a mask built, or a graph leaves the host out."""
-    if not is_brief_training(call) or call.bias is not None or call.dropout_p or _SDPA_FOR_ANY_LENGTH.refusals(call):
+    if not is_brief_training(call) or needs_mask_tensor(call) or call.dropout_p or _SDPA_FOR_ANY_LENGTH.refusals(call):
         return False
-    mask = call._mask
-    is_plain = mask.is_band() and mask.min_diagonal is None and mask.max_diagonal in (None, 0)
-    return is_plain and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def choose_automatically(call: AttentionCall) -> tuple[str, Backend]:

@@ -13,7 +13,7 @@ from ..kernels.cuda.arguments import Arguments
 from ..kernels.cuda.dispatch import may_skip_dispatcher
 from ..kernels.memo import Memo
 from ..masks._base import Mask, as_mask
-from ..masks._lowered import Extent, LoweredMask
+from ..masks._lowered import NO_MASK, Extent
 from ._base import AttentionCall, Backend
 from ._cutlass import Cutlass, structure_arguments
 from ._registry import is_brief_training
@@ -21,8 +21,6 @@ from ._registry import is_brief_training
 if TYPE_CHECKING:
     from ..kernels.cuda.relaunch import Pass
 
-_NO_MASK = LoweredMask()
-_NO_BAND = None, None
 _NO_OTHER_TENSORS = (None,) * len(Arguments._fields)  # for its other fields, the LSE, the normalisers and the seed
 
 
@@ -64,8 +62,8 @@ class Repeat:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | Tensor | None) -> Tensor | None:
         """The output; None if the call has to go the long way."""
-        lowered = _NO_MASK if mask is None else as_mask(mask)._lower(self.extent)
-        band = _NO_BAND if mask is None else lowered[:2] if lowered.is_band() else None
+        lowered = NO_MASK if mask is None else as_mask(mask)._lower(self.extent)
+        band = lowered[:2] if mask is None or lowered.is_band() else None
         if (known := self.by_band.get(band)) is not None:
             return known.repeat((query, key, value, *_NO_OTHER_TENSORS))[0]
         if band is not None and self.leaves_bands:
@@ -74,7 +72,7 @@ class Repeat:
         structure = structure_arguments(lowered, self.extent.q_len, self.extent.k_len)
         call = Arguments(query, key, value, None, None, lowered.dense, *self.scalars, *structure)
         out, _ = operators.attend(call, trains=self.trains, return_lse=False)
-        if band is not None and not self.trains:
+        if band is not None and not self.trains and band not in self.by_band:
             from ..kernels.cuda.forward import known_pass  # it needs the `cuda` extra
 
             self.by_band.keep(band, known_pass(call))

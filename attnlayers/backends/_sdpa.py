@@ -67,14 +67,23 @@ class Sdpa(Backend):
         return self.allow_cudnn and not call.requires_grad and not call.dropout_p
 
 
+def needs_mask_tensor(call: AttentionCall) -> bool:
+    """Whether `is_causal` alone cannot say what is visible."""
+    mask = call._mask
+    if call.bias is not None or not mask.is_band() or mask.min_diagonal is not None:
+        return True
+    return _hides_later_keys(call) and not surely(mask.max_diagonal == 0)
+
+
+def _hides_later_keys(call: AttentionCall) -> bool:
+    last = call._mask.max_diagonal
+    return last is not None and not surely(last >= call.key.shape[2] - 1)
+
+
 def _translate_mask(call: AttentionCall, dtype: torch.dtype) -> tuple[bool, Tensor | None, Tensor | None]:
     """SDPA's `is_causal` and `attn_mask`, and which rows of its output to keep."""
-    mask = call._mask
-    if call.bias is None and mask.is_band() and mask.min_diagonal is None:
-        if mask.max_diagonal is None or surely(mask.max_diagonal >= call.key.shape[2] - 1):
-            return False, None, None
-        if surely(mask.max_diagonal == 0):
-            return True, None, None
+    if not needs_mask_tensor(call):
+        return _hides_later_keys(call), None, None
     visible = call.visible()
     assert visible is not None
     # A row that sees nothing is computed as if it saw everything, then zeroed.

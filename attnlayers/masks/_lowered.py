@@ -118,3 +118,6 @@ class LoweredMask(NamedTuple):
         for part in parts:
             visible = _join(torch.logical_and, visible, part)
         return visible
+
+
+NO_MASK = LoweredMask()

@@ -79,13 +79,12 @@ def launcher(program: Program, device: int, blocks: int) -> Callable[[bytes], No
     shape = blocks, program.threads, program.shared_bytes, program.starts_early
 
     def run(params: bytes) -> None:
+        if not own_context.is_current():
+            with own_context:
+                return run(params)
         arguments = ctypes.c_char_p(params)
         configuration = _configuration(*shape, torch._C._cuda_getCurrentRawStream(device))
-        if own_context.is_current():
-            _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
-        else:
-            with own_context:
-                _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
+        _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
 
     return run
 

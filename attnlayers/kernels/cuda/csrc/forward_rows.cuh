@@ -63,7 +63,7 @@ struct ForwardRows {
       const Intervals& intervals = call.visibility.intervals;
       CUTE_UNROLL for (int half = 0; half < 2; ++half) {
         float sink = minus_infinity();
-        if (to.sinks && exists(half)) sink = to.sinks[job.head * intervals.packed_heads + row(half) / intervals.period];
+        if (exists(half)) sink = to.sink(job.head * intervals.packed_heads + row(half) / intervals.period);
         const RowResult result = finish_row(softmax.peak[half], totals[half], call.scoring.pending_scale(), sink);
         factors[half] = result.factor;
         if (records(half)) to.record(flat_row(half), result);
