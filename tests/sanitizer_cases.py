@@ -16,9 +16,6 @@ def run(backend, dtype, batch, q_len, k_len, head_dim=60, bias_shape=None, **opt
     leaves = [torch.randn(shape).to("cuda", dtype).requires_grad_() for shape in [*shapes, bias_shape or (1,)]]
     bias = leaves[3] if bias_shape else None
     out, lse = attention(*leaves[:3], bias=bias, return_lse=True, backend=backend, **options)
-    if not torch.is_grad_enabled():
-        assert out.isfinite().all()
-        return
     gradients = torch.autograd.grad((out, lse), leaves[: 4 if bias_shape else 3], (out.detach(), torch.ones_like(lse)))
     assert all(tensor.isfinite().all() for tensor in (out, *gradients))
 
@@ -45,13 +42,10 @@ def main():
         for rows, columns in ((128, 256), (50, 7)):
             layout = torch.rand(2, 2, -(-133 // rows), -(-261 // columns)) < 0.5
             run(*family, 2, 133, 261, mask=BlockSparse(layout.cuda(), (rows, columns)))
-    # Tiles of 256 queries, then with split keys. Forward only: at these sizes the Hopper backward kernel reuses its
-    # slots of row statistics, which are released after a __syncwarp that racecheck cannot follow.
-    with torch.no_grad():
-        for head_dim, bias_shape in ((20, None), (20, (33, 1, 1, 261)), (60, None)):
-            lengths = torch.randint(450, (33,)).cuda()
-            run(*families[0], 33, 411, 261, head_dim, bias_shape, mask=Padding(lengths, lengths))
-        run(*families[0], 1, 971, 9001, head_dim=20)
+    for head_dim, bias_shape in ((20, None), (20, (33, 1, 1, 261)), (60, None)):  # tiles of 256 queries
+        lengths = torch.randint(450, (33,)).cuda()
+        run(*families[0], 33, 411, 261, head_dim, bias_shape, mask=Padding(lengths, lengths))
+    run(*families[0], 1, 971, 9001, head_dim=20)  # and with split keys
     for family, bias_shape in itertools.product(families[:2], [(1, 1, 43, 131), (2, 1, 1, 131)]):
         run(*family, 2, 43, 131, head_dim=250, bias_shape=bias_shape)
     for dtype, tokens in itertools.product((torch.float16, torch.float32), (0, 1, 13, 31, 67)):

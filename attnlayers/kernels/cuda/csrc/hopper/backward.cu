@@ -44,7 +44,7 @@ struct Shared {
   INLINE void init() {
     pipeline.init();
     key_ring.init(2, kConsumerWarps);
-    query_ring.init(3, kConsumerWarps);
+    query_ring.init(3, 32 * kConsumerWarps);
     posted_ring.init(kConsumerWarps, kConsumerWarps);
     padded_keys_landed.init(1);
     padded_queries_landed.init(1);
@@ -179,7 +179,7 @@ struct Consumer {
         issue_keys();
         await_keys();
       }
-      shared.query_ring.release(turn);
+      shared.query_ring.release_own(turn);
       if constexpr (kSharesKeys && !kAddsQuery) shared.posted_ring.release(turn);
       previous_query = query;
     }
