@@ -1,5 +1,7 @@
 """Tile sizes of the mma.sync kernels."""
 
+from collections.abc import Iterable
+
 import torch
 
 from .tiling import Layout, Tiling, card_bytes, first_that_fits, planes_bytes, statistics_bytes
@@ -12,6 +14,15 @@ def _tile_bytes(variant: Variant, rows: int, columns: int) -> int:
 
 def _halvings(start: int, least: int = 16) -> list[int]:
     return [size for size in (128, 64, 32, 16) if least <= size <= start]
+
+
+def _choose(variant: Variant, layouts: Iterable[Layout]) -> Layout:
+    """Float32's long chains of products leave a lone block of four warps waiting, so room for two comes first."""
+    candidates = list(layouts)
+    if variant.dtype == torch.float32:
+        half = (variant.target.shared_limit - 1024) // 2  # the driver keeps 1 KiB of each block's
+        candidates.sort(key=lambda layout: layout.tiling.warps < 4 or layout.shared_bytes > half)
+    return first_that_fits(variant, candidates)
 
 
 def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
@@ -33,7 +44,7 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     tilings = (
         Tiling(warp_rows * warps, tile_k, warps, stages=1) for warps in (4, 2, 1) for tile_k in _halvings(widest)
     )
-    return first_that_fits(variant, (forward_layout(variant, tiling) for tiling in tilings))
+    return _choose(variant, (forward_layout(variant, tiling) for tiling in tilings))
 
 
 def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> Layout:
@@ -55,7 +66,7 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
 def backward(variant: Variant, gradients: Gradients) -> Layout:
     is_float32, dim = variant.dtype == torch.float32, variant.head_dim
     owns_keys = gradients is not Gradients.QUERIES
-    warps_per_row = 2 if owns_keys and dim > (64 if is_float32 else 128) else 1
+    warps_per_row = 2 if owns_keys and dim > (56 if is_float32 else 128) else 1
     # A thread holds what it keeps, and for each streamed row a score and a d weight.
     kept = dim // warps_per_row if owns_keys else dim // 2
     if is_float32:
@@ -65,6 +76,8 @@ def backward(variant: Variant, gradients: Gradients) -> Layout:
     longest = min(64, longest * warps_per_row) if not is_float32 else longest
     # The more keys a block owns, the fewer additions dQ takes; but narrow heads gain more from three blocks at once.
     most_owned = 128 if gradients is Gradients.ALL and 64 < dim <= 128 else 64
+    if is_float32:  # eight warps would take the registers of two blocks
+        most_owned //= warps_per_row
     resident_blocks = 3 if dim <= 64 and variant.is_plain and not is_float32 else 1
 
     def tiling(owned: int, streamed: int, stages: int) -> Tiling:
@@ -77,4 +90,4 @@ def backward(variant: Variant, gradients: Gradients) -> Layout:
         for streamed in _halvings(longest, 32 if owned * warps_per_row > 64 else 16)
         for stages in (2, 1)
     )
-    return first_that_fits(variant, (backward_layout(variant, gradients, tiling) for tiling in tilings))
+    return _choose(variant, (backward_layout(variant, gradients, tiling) for tiling in tilings))

@@ -72,7 +72,7 @@ template <int M, int N, class Left, class Right>
 INLINE void add_times_transposed(float (&result)[M][N], const Left& left, int left_row, const Right& right,
                                  int right_row = 0) {
   // Float32's partial products are independent, and if all were unrolled ptxas would spill to start them early.
-#pragma unroll kElementBytes == 4 && !kNarrow ? 1 : 16
+#pragma unroll kElementBytes == 4 && !kNarrow ? 2 : 16
   for (int byte = 0; byte < Left::kRowBytes; byte += 32) {
     Factor<Element> rows[M], columns;
     CUTE_UNROLL for (int m = 0; m < M; ++m) {
