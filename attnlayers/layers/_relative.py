@@ -92,8 +92,8 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
     def _table(self, mask: Mask | Tensor | None, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, int]:
         """The projected sinusoids of the diagonals j - i that may be visible, and the first of those."""
         lowest, highest = visible_diagonals(mask, q_len, k_len)
-        lowest = torch.sym_min(lowest, k_len)
-        diagonals = lowest + torch.arange(torch.sym_max(highest - lowest + 1, 1), device=device)
+        lowest = min(lowest, k_len)
+        diagonals = lowest + torch.arange(max(highest - lowest + 1, 1), device=device)
         offset = query_offset(mask, q_len, k_len)
         if not isinstance(offset, Tensor):
             return self._projected(offset - diagonals), lowest

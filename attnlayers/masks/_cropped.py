@@ -28,8 +28,8 @@ def visible_diagonals(mask: Mask | Tensor | None, q_len: int, k_len: int) -> tup
         offset = query_offset(mask, q_len, k_len) if part.offset is None else part.offset
         if not isinstance(offset, Tensor):
             behind, ahead = part._reach()
-            lowest = lowest if behind is None else torch.sym_max(lowest, offset - behind)
-            highest = highest if ahead is None else torch.sym_min(highest, offset + ahead)
+            lowest = lowest if behind is None else max(lowest, offset - behind)
+            highest = highest if ahead is None else min(highest, offset + ahead)
     return lowest, highest
 
 
@@ -38,8 +38,8 @@ def visible_distances(mask: Mask | Tensor | None, behind: int, ahead: int) -> tu
     for part in positional_parts(mask):
         if part.offset is None:
             left, right = part._reach()
-            behind = behind if left is None else torch.sym_min(behind, left)
-            ahead = ahead if right is None else torch.sym_min(ahead, right)
+            behind = behind if left is None else min(behind, left)
+            ahead = ahead if right is None else min(ahead, right)
     return behind, ahead
 
 
