@@ -108,7 +108,7 @@ class MultiHeadAttention(Switchable):
         key = query if key is None else key
         inputs = query, key, key if value is None else value
 
-        def run() -> Tensor | tuple[Tensor, Tensor | None]:
+        def run() -> "Tensor | tuple[Tensor, Tensor | None]":  # torch 2.8 cannot trace making a union
             if cache is None or cache._step is None:
                 heads, visible = self._heads(inputs, mask), mask
             elif key is query:
