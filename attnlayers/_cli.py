@@ -131,12 +131,11 @@ def _table_line(case: str, dtype: str, direction: str, cells: list[str]) -> str:
 
 def _precompile(arguments: argparse.Namespace) -> int:
     from .kernels.cuda.precompile import precompile
-    from .kernels.cuda.toolchain import ToolchainError
+    from .kernels.cuda.toolchain import ToolchainError, architecture_of
 
     architecture = arguments.arch
     if architecture is None:
-        major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
-        architecture = 10 * major + minor
+        architecture = architecture_of(None) if torch.cuda.is_available() else 90
     try:
         for line in precompile(
             [_DTYPES[name] for name in arguments.dtype],

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from attnlayers.kernels.cuda.compiler import Program
 from attnlayers.kernels.cuda.params import Record
+from attnlayers.kernels.cuda.toolchain import architecture_of
 
 from .markdown import table
 from .problem import Problem, Results, textbook_attention
@@ -74,10 +75,10 @@ def first_generation(query: Tensor, key: Tensor, value: Tensor, *, causal: bool 
     from attnlayers.kernels.cuda import driver  # it needs the `cuda` extra
 
     out = torch.empty_like(query)
-    major, minor = torch.cuda.get_device_capability(query.device)
+    device = query.get_device()
     params = _PARAMS.pack(*map(Tensor.data_ptr, (*inputs, out)), q_len, k_len, causal, head_dim**-0.5)
     blocks = batch * heads * math.ceil(q_len / _TILE_Q)
-    driver.launch(first_generation_program(10 * major + minor, head_dim), query.get_device(), blocks, params)
+    driver.launch(first_generation_program(architecture_of(device), head_dim), device, blocks, params)
     return out
 
 

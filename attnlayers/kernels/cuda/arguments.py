@@ -9,6 +9,7 @@ from torch import Tensor
 from ..block_lists import listed_size
 from . import params
 from .operands import address, as_plane, end_address, varies, view, with_aligned_rows
+from .toolchain import architecture_of
 from .variants import Target, Variant, padded_dim
 
 # Lengths, diagonals and job numbers are int32 in the kernels, and they add them to each other.
@@ -18,6 +19,7 @@ _SPANS = "key_start", "key_end", "query_start", "query_end", "row_start", "row_e
 _NO_BLOCKS = bytes(params.BLOCKS.size)
 
 card = functools.cache(torch.cuda.get_device_properties)
+_architecture = functools.cache(architecture_of)
 
 
 class Arguments(NamedTuple):
@@ -51,9 +53,8 @@ class Arguments(NamedTuple):
 
     def variant(self) -> Variant:
         dtype, bias, (_, _, k_len, value_dim) = self.query.dtype, self.bias, self.value.shape
-        properties = card(self.query.get_device())
         return Variant(
-            Target.for_call(10 * properties.major + properties.minor, dtype, self.portable),
+            Target.for_call(_architecture(self.query.get_device()), dtype, self.portable),
             dtype,
             padded_dim(self.query.shape[3], dtype),
             padded_dim(value_dim, dtype),

@@ -22,6 +22,7 @@ from .int8_programs import (
     target_of,
 )
 from .operands import address
+from .toolchain import architecture_of
 from .variants import Target, round_up
 
 _PIECE = 16  # columns that a thread reads at once, as `kPieceWidth`
@@ -50,7 +51,7 @@ def _workspace(like: Tensor, *sizes: int) -> tuple[Tensor, list[int]]:
 
 @functools.cache
 def target_for(device: int) -> Target:
-    return target_of(10 * card(device).major + card(device).minor)
+    return target_of(architecture_of(device))
 
 
 def int8_linear(

@@ -59,8 +59,14 @@ def find_toolchain() -> Toolchain:
     return Toolchain((major, minor), tuple(nvrtc.nvrtcGetSupportedArchs()[1]), tuple(include_dirs), digest.hexdigest())
 
 
+def architecture_of(device: int | None) -> int:
+    """As NVRTC numbers it: 90 for compute capability 9.0."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def check_compiles_for(device: int | None) -> None:
-    toolchain, (major, minor) = find_toolchain(), torch.cuda.get_device_capability(device)
-    if 10 * major + minor not in toolchain.architectures:
+    toolchain = find_toolchain()
+    if architecture_of(device) not in toolchain.architectures:
         version, name = ".".join(map(str, toolchain.nvrtc_version)), torch.cuda.get_device_name(device)
         raise ToolchainError(f"device: NVRTC {version} is too old for the {name}; upgrade it")
