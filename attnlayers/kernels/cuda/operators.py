@@ -1,8 +1,8 @@
-"""The kernels as torch operators, so that autograd, torch.compile and torch.export can use them.
+"""The kernels as torch operators, so that autograd, torch.compile and torch.export can use them."""
 
-The launchers are imported at the first call, because they need the `cuda` extra.
-"""
-
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -40,15 +40,19 @@ def _define(name: str, extras: str, results: int, real: Any, fake: Any, *tags: t
     return getattr(torch.ops.attnlayers, name).default
 
 
+@functools.cache
+def _launcher(name: str) -> ModuleType:
+    """Imported late, because it needs the `cuda` extra, and once, because an `import` statement costs host time."""
+    return importlib.import_module(f".{name}", __package__)
+
+
 def _per_row(query: Tensor, *trailing: int) -> Tensor:
     return query.new_empty((*query.shape[:3], *trailing), dtype=torch.float32)
 
 
 def _infer(call: Arguments, return_lse: bool) -> tuple[Tensor, Tensor]:
-    from .forward import run_forward
-
     lse = _per_row(call.query) if return_lse else call.query.new_empty(0)
-    return run_forward(call, lse if return_lse else None, None, None), lse
+    return _launcher("forward").run_forward(call, lse if return_lse else None, None, None), lse
 
 
 def _fake_infer(call: Arguments, return_lse: bool) -> tuple[Tensor, Tensor]:
@@ -60,12 +64,10 @@ def _new_seed(call: Arguments) -> Tensor:
 
 
 def _train(call: Arguments) -> tuple[Tensor, ...]:
-    from .forward import run_forward
-
     lse, normalisers, seed = _per_row(call.query), _per_row(call.query, 2), _new_seed(call)
     if call.dropout_p:  # drawn on the device by torch's generator, so that checkpoints repeat it and graphs renew it
         seed.random_()
-    return run_forward(call, lse, normalisers, seed), lse, normalisers, seed
+    return _launcher("forward").run_forward(call, lse, normalisers, seed), lse, normalisers, seed
 
 
 def _fake_train(call: Arguments) -> tuple[Tensor, ...]:
@@ -73,9 +75,7 @@ def _fake_train(call: Arguments) -> tuple[Tensor, ...]:
 
 
 def _gradients(call: Arguments, *values: Any) -> tuple[Tensor | None, ...]:
-    from .backward import run_backward
-
-    return run_backward(call, values[:-2], *values[-2:])
+    return _launcher("backward").run_backward(call, values[:-2], *values[-2:])
 
 
 def _differentiate(call: Arguments, *values: Any) -> tuple[Tensor, ...]:
@@ -108,11 +108,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.save_for_backward(*[values[at].clone() if values[at].is_inference() else values[at] for at in ctx.places])
     for at in ctx.places:
         values[at] = None
-    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(*output[2:])
+
+
+def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None, *_: None) -> tuple[Tensor | None, ...]:
     values, wanted = ctx.scalars.copy(), ctx.needs_input_grad
     for at, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
         values[at] = tensor
@@ -130,17 +134,17 @@ def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
     )
 
 
-torch.library.register_autograd("attnlayers::_cuda_train", _backward, setup_context=_save, lib=_library)
+torch.library.register_autograd("attnlayers::_cuda_train", _backward, setup_context=_save_for_operator, lib=_library)
 torch.library.register_autograd("attnlayers::_cuda_differentiate", _refuse_double_backward, lib=_library)
 
 
 class _Train(torch.autograd.Function):
-    """`train` without the dispatcher. It takes the call's five differentiable tensors, and then the call."""
+    """`train` without the dispatcher. It takes the call's five differentiable tensors, the call and `return_lse`."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         _save(ctx, inputs[5], output := _train(inputs[5]))
-        return output
+        return output[: 1 + inputs[6]]  # autograd spends host time on each result
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
 
@@ -150,7 +154,7 @@ def attend(call: Arguments, *, trains: bool, return_lse: bool) -> tuple[Tensor, 
     if not may_skip_dispatcher(call):
         results = train(*call) if trains else infer(*call, return_lse)
     elif trains:
-        results = _Train.apply(*call[:5], call) if torch.is_grad_enabled() else _train(call)
+        results = _Train.apply(*call[:5], call, return_lse) if torch.is_grad_enabled() else _train(call)
     else:
         results = _infer(call, return_lse)
     return results[0], results[1] if return_lse else None
