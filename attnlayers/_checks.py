@@ -41,6 +41,11 @@ def dropout_rate(name: str, value: Any) -> float:
     return rate
 
 
+def is_overridden(instance: object, cls: type, method: str) -> bool:
+    """Whether a subclass, or the instance itself, has replaced that method of `cls`."""
+    return method in instance.__dict__ or getattr(type(instance), method) is not getattr(cls, method)
+
+
 def check_strided(name: str, tensor: Tensor) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(

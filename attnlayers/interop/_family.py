@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .._checks import is_overridden
+
 
 class Family(abc.ABC):
     """`convert` shows a family every module, parents first, and applies nothing until no module is refused."""
@@ -70,5 +72,5 @@ def overrides(module: nn.Module, cls: type, *methods: str) -> list[str]:
     return [
         f"its {name} is not {cls.__name__}'s own, so converting would drop what it does"
         for name in methods
-        if name in vars(module) or getattr(type(module), name) is not getattr(cls, name)
+        if is_overridden(module, cls, name)
     ]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe
+from .._checks import describe, is_overridden
 from ..kernels.int8.portable import quantize_rows, row_slices
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -28,7 +28,7 @@ def float_weight(linear: Any) -> Tensor:
 
 def why_not_plain(linear: Any) -> str | None:
     """What an `Int8Linear` in this layer's place would lose, if anything."""
-    if "forward" in vars(linear) or (isinstance(linear, nn.Linear) and type(linear).forward is not nn.Linear.forward):
+    if is_overridden(linear, nn.Linear if isinstance(linear, nn.Linear) else type(linear), "forward"):
         return "it has a forward of its own"
     if linear._parameters.keys() != {"weight", "bias"} or linear._buffers or linear._modules:
         return "it holds more than a weight and a bias"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, integer, real
+from .._checks import describe, integer, is_overridden, real
 from ._arguments import flag
 
 _WITHOUT_FLOAT64 = ("mps", "npu")
@@ -82,7 +82,7 @@ def _checked_positions(positions: Tensor, x: Tensor) -> Tensor:
 def _is_customised(rotary: RotaryEmbedding) -> bool:
     """Whether a call would run more than our `forward`, which a shared table goes round."""
     hooks = rotary._forward_pre_hooks or rotary._forward_hooks or rotary._backward_pre_hooks or rotary._backward_hooks
-    return bool(hooks) or "forward" in rotary.__dict__ or type(rotary).forward is not RotaryEmbedding.forward
+    return bool(hooks) or is_overridden(rotary, RotaryEmbedding, "forward")
 
 
 class Positions:
