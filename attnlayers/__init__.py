@@ -1,5 +1,6 @@
 """Attention layers with one `backend=` switch. The names below are the public API."""
 
+from . import _compat  # noqa: F401
 from .backends import AttentionCall, Backend, UnsupportedError, available_backends, register_backend
 from .functional import Explanation, attention, explain, merge_attention
 from .interop import convert, load_checkpoint

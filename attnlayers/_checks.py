@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._torch_private import is_exporting
+
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
@@ -81,11 +83,6 @@ def check_fits_scores(name: str, tensor: Tensor, shape: tuple[int, ...], device:
         raise ValueError(f"{name} must broadcast to (B, H, Tq, Tk) = {shape}, got {tuple(tensor.shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on the query's device, {device}, got {tensor.device}")
-
-
-def is_exporting() -> bool:
-    """Older versions of `torch.compiler.is_exporting` also say True under torch.compile."""
-    return torch.compiler._is_exporting_flag
 
 
 def surely(condition: bool) -> bool:

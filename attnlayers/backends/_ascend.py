@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._torch_private import constant_when_compiled
 from ..kernels.ascend import toolchain, vendor
 from ..kernels.ascend.configurations import DIMS, DTYPES, MAX_LENGTH, MAX_ROWS, padded_dim
 from ..kernels.ascend.operators import triton_attention
@@ -14,23 +15,21 @@ from ._operator_calls import dense_mask_to_keep, transform_refusals
 _VENDOR_OPERATOR = "torch_npu.npu_block_sparse_attention"
 
 
+@constant_when_compiled
 def _installation_problems(index: int | None) -> tuple[str, ...]:
     if problems := toolchain.device_problems(index):
         return problems
     return toolchain.triton_problems() if toolchain.vendor_problems() else ()
 
 
+@constant_when_compiled
 def _triton_problems() -> tuple[str, ...]:
     return toolchain.triton_problems()
 
 
+@constant_when_compiled
 def _vendor_problems() -> tuple[str, ...]:
     return toolchain.vendor_problems()
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-for _probe in (_installation_problems, _triton_problems, _vendor_problems):
-    _probe._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 class Ascend(Backend):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import constant_when_compiled
 from ..kernels.cuda import operators
 from ..kernels.cuda.arguments import MAX_LENGTH, Arguments
 from ..kernels.cuda.toolchain import ToolchainError, check_compiles_for
@@ -30,13 +31,10 @@ def _cached_device_problems(index: int | None) -> tuple[str, ...]:
     return ()
 
 
+@constant_when_compiled
 def _device_problems(index: int | None) -> tuple[str, ...]:
     is_current = index is None and torch.cuda.is_available()
     return _cached_device_problems(torch.cuda.current_device() if is_current else index)
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_device_problems._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class Cutlass(Backend):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._torch_private import are_transforms_active, is_in_dual_level
 from ..kernels.broadcasts import unexpanded
 from ._base import AttentionCall
 
@@ -11,9 +12,9 @@ from ._base import AttentionCall
 def transform_refusals(call: AttentionCall) -> list[str]:
     if torch.compiler.is_compiling():
         return []
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         return ["torch.func: its transforms cannot pass through the kernels"]
-    if forward_ad._current_level < 0:
+    if not is_in_dual_level():
         return []
     tensors = (call.query, call.key, call.value, call.bias, call.sinks)
     if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):

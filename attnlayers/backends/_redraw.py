@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .._torch_private import activation_memory_budget
 from ._base import AttentionCall, Backend
 
 
 def may_redraw(call: AttentionCall) -> bool:
     if not (call.dropout_p > 0 and torch.compiler.is_compiling() and call.requires_grad):
         return False
-    return torch._functorch.config.activation_memory_budget < 1
+    return activation_memory_budget() < 1
 
 
 def run_checkpointed(backend: Backend, call: AttentionCall) -> tuple[Tensor, Tensor | None]:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._torch_private import may_skip_dispatcher
 from ..kernels.cuda import operators
 from ..kernels.cuda.arguments import Arguments
-from ..kernels.cuda.dispatch import may_skip_dispatcher
 from ..kernels.memo import Memo
 from ..masks._base import Mask, as_mask
 from ..masks._lowered import NO_MASK, Extent

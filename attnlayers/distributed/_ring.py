@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._checks import describe
+from .._torch_private import assert_on_device
 from ..masks._indices import is_readable
 
 Group = dist.ProcessGroup | DeviceMesh
@@ -48,7 +49,7 @@ class Ring:
         agree = (fingerprints == fingerprint).all()
         problem = f"every rank must pass the same {', '.join(traits)}"
         if not is_readable(agree):
-            torch._assert_async(agree, problem)
+            assert_on_device(agree, problem)
         elif not agree:
             raise ValueError(f"{problem}; rank {self.rank} has {traits}")
         if odd := [length for length in lengths if length % 2]:

@@ -76,7 +76,9 @@ def _norms(block: nn.Module) -> dict[str, nn.Module]:
 
 def _uses(model: nn.Module) -> Counter[nn.Parameter]:
     """How many places each parameter has. A block that is used twice is split once, so it counts once."""
-    children = [child for parent in model.modules() for child in parent._modules.values() if child is not None]
+    paths = (name.rpartition(".") for name, _ in model.named_modules(remove_duplicate=False) if name)
+    places = {(model.get_submodule(parent), child) for parent, _, child in paths}
+    children = [parent.get_submodule(child) for parent, child in places]
     return Counter(parameter for module in (model, *children) for parameter in module.parameters(recurse=False))
 
 

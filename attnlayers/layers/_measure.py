@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import is_profiling
 from ._copies import widened
 
 _TIMING_SECONDS = 0.2
@@ -83,7 +84,7 @@ def peak_bytes(run: Callable[[], Any], accelerators: Sequence[torch.device]) -> 
 
 def _peak_bytes_on_cpu(run: Callable[[], Any]) -> int | None:
     # The CPU allocator keeps no statistics; it only reports to the profiler, of which there can be just one.
-    if torch.autograd._profiler_enabled():
+    if is_profiling():
         return None
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it writes every start and stop to stderr
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

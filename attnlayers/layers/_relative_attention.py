@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from .._torch_private import are_transforms_active, is_in_dual_level
 from .._validation import checked_call
 from ..backends import AttentionCall
 from ..backends._redraw import may_redraw
@@ -60,4 +60,4 @@ def _takes_blocks(call: AttentionCall) -> bool:
         # Asking a dynamic length would tie the graph to the answer. A recomputed operator would draw a new seed.
         return not (statically_known_true(is_short) or may_redraw(call))
     # Neither torch.func nor a forward-mode derivative passes through an operator.
-    return not (is_short or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    return not (is_short or are_transforms_active() or is_in_dual_level())

@@ -3,7 +3,6 @@
 The passes are torch operators, since a compiler would unroll their loops and so fix the length.
 """
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._replay import draw_seed, drawing_from
+from .._torch_private import autograd_inside_operator
 from ..backends import AttentionCall
 from ..backends._operator_calls import dense_mask_to_keep
 from ..functional import _without_autocast, attention
@@ -114,13 +114,6 @@ def _forward(*operands: Any) -> tuple[Tensor, Tensor]:
     return out, seed
 
 
-@contextlib.contextmanager
-def _recording() -> Iterator[None]:
-    """An operator's body runs below autograd."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
-        yield
-
-
 def _backward(d_out: Tensor, seed: Tensor, wants_bias: bool, *operands: Any) -> list[Tensor]:
     call = _Operands(*operands)
     inputs = operands[: 6 if wants_bias else 5]
@@ -129,7 +122,7 @@ def _backward(d_out: Tensor, seed: Tensor, wants_bias: bool, *operands: Any) -> 
         for block in _blocks(call):
             parts = [None if part is None else part.detach() for part in block.parts(call)]
             leaves = [part.requires_grad_() for part in parts[: len(inputs)] if part is not None]
-            with _recording():
+            with autograd_inside_operator():
                 gradients = torch.autograd.grad(block.attend(call, parts), leaves, d_out[:, :, block.rows])
             for total, gradient in zip(block.parts([*sums, None]), gradients, strict=False):
                 total += gradient

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_private import without_function_modes
 from . import passes
 from .weights import Operands, working_dtype
 
@@ -21,7 +22,7 @@ _TENSOR_COUNT = Operands._fields.index("block_rows")
 @contextlib.contextmanager
 def _plain_cpu_ops() -> Iterator[None]:
     """Backward may be called under the caller's autocast or default device."""
-    with torch.autocast("cpu", enabled=False), torch._C.DisableTorchFunction():
+    with torch.autocast("cpu", enabled=False), without_function_modes():
         yield
 
 

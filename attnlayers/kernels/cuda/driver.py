@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from ..._torch_private import current_raw_stream
 from .compiler import Program, cached_cubin
 
 _SWIZZLES = {
@@ -83,7 +84,7 @@ def launcher(program: Program, device: int, blocks: int) -> Callable[[bytes], No
             with own_context:
                 return run(params)
         arguments = ctypes.c_char_p(params)
-        configuration = _configuration(*shape, torch._C._cuda_getCurrentRawStream(device))
+        configuration = _configuration(*shape, current_raw_stream(device))
         _checked(driver.cuLaunchKernelEx(configuration, function, ctypes.addressof(arguments), 0))
 
     return run

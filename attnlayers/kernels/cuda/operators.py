@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_private import SCALARS, may_skip_dispatcher
 from .arguments import Arguments
-from .dispatch import SCALARS, may_skip_dispatcher
 from .operands import empty_rows
 
 _SCHEMA_TYPES = {

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch_private import SCALARS
 from . import driver, params
 from .compiler import Program
-from .dispatch import SCALARS
 
 Mapper = Callable[[int], bytes]
 

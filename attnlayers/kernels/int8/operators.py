@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..._torch_private import is_in_dual_level
 from ..cuda.toolchain import check_compiles_for
 from . import portable
 
@@ -56,7 +57,7 @@ def int8_linear(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, threshold: float | None, by_column: bool
 ) -> Tensor:
     """`portable.int8_linear`, by the device's best implementation and with gradients for `x` and `bias`."""
-    if forward_ad._current_level >= 0 and any(
+    if is_in_dual_level() and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in (x, bias)
     ):
         raise NotImplementedError("Int8Linear has no forward-mode derivative")  # torch would drop the tangent

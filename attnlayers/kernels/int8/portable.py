@@ -6,6 +6,8 @@ Products are written with `out=` or in place, which autocast leaves alone.
 import torch
 from torch import Tensor
 
+from ..._torch_private import has_vnni, int8_product
+
 MAX_IN_FEATURES = 2**17  # 127 * 128 * 2**17 still fits int32
 SMALLEST_ABSMAX = 2.0**-100  # a token or a weight row below this is zero; 127 / absmax could overflow
 _EXACT_TERMS = 1024  # 127 * 128 * 1024 < 2**24, so float32 sums this many int8 products exactly
@@ -75,7 +77,7 @@ def _split(x: Tensor, threshold: float | None, by_column: bool) -> tuple[Tensor,
 def _integer_product(quantized: Tensor, weight: Tensor) -> Tensor:
     """`quantized @ weight.T` in int32, exactly."""
     if _suits_int_mm(quantized):
-        return torch._int_mm(_row_major(quantized), _row_major(weight).T)
+        return int8_product(_row_major(quantized), _row_major(weight).T)
     total = quantized.new_zeros(quantized.shape[0], weight.shape[0], dtype=torch.int32)
     part = torch.empty_like(total, dtype=torch.float32)
     for left, right in zip(quantized.split(_EXACT_TERMS, 1), weight.split(_EXACT_TERMS, 1), strict=True):
@@ -84,12 +86,12 @@ def _integer_product(quantized: Tensor, weight: Tensor) -> Tensor:
 
 
 def _suits_int_mm(quantized: Tensor) -> bool:
-    """Whether `torch._int_mm` is safe and the faster way. On accelerators it refuses shapes, or is missing."""
+    """Whether torch's int8 product is safe and the faster way. On accelerators it refuses shapes, or is missing."""
     tokens, features = quantized.shape
     # oneDNN cannot tell one column from its transpose, and sums unsigned bytes, which halves the room in int32.
     if not quantized.is_cpu or not 1 < features <= MAX_IN_FEATURES // 2:
         return False
-    return tokens == 1 or torch.cpu._is_vnni_supported()  # without VNNI it is a scalar loop
+    return tokens == 1 or has_vnni()  # without VNNI it is a scalar loop
 
 
 def _row_major(matrix: Tensor) -> Tensor:
