@@ -1,6 +1,7 @@
 """Every private torch name that the package uses, each with the reason why no public one serves."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -24,6 +25,34 @@ def constant_when_compiled(function: Function) -> Function:
 def is_exporting() -> bool:
     """Traced instead of run, the `is_exporting` of older versions also says True under torch.compile."""
     return torch.compiler.is_exporting()
+
+
+def trace_and_operator(cls: type) -> None:
+    """Lets the compiler of torch 2.8 trace `&` on instances of `cls`. It has no way to register an operator."""
+    if torch.__version__ < "2.9":
+        watcher = _AndOperator(cls)
+        watcher.find_spec()
+        sys.meta_path.insert(0, watcher)
+
+
+class _AndOperator:
+    """A finder that finds nothing. It waits for the compiler to be imported, which takes too long to do here."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls, self.is_done = cls, False
+
+    def find_spec(self, *_: Any) -> None:
+        builtin: Any = getattr(sys.modules.get("torch._dynamo.variables.builtin"), "BuiltinVariable", None)
+        if self.is_done or builtin is None:
+            return
+        original, self.is_done = builtin.call_and_, True
+
+        def call_and(variable: Any, tracer: Any, left: Any, right: Any) -> Any:
+            if issubclass(getattr(left, "value_type", object), self.cls):
+                return left.call_method(tracer, "__and__", [right], {})
+            return original(variable, tracer, left, right)
+
+        builtin.call_and_ = builtin.call_iand = call_and
 
 
 def activation_memory_budget() -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import as_score_plane, check_fits_scores, describe, integer
+from .._torch_private import trace_and_operator
 from ._layout import Layout, lower_layouts
 from ._lowered import Extent, LoweredMask
 
@@ -61,6 +62,9 @@ class Mask:
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({fields})"
+
+
+trace_and_operator(Mask)
 
 
 class Intersection(Mask):

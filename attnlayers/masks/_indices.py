@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._checks import describe, integer
 from ._lowered import Extent
+from ._modes import is_capturing
 
 
 def index_vector(name: str, values: Any) -> Tensor:
@@ -35,8 +36,26 @@ def is_readable(values: Tensor) -> bool:
 
 
 def to_device(values: Tensor, extent: Extent, dtype: torch.dtype = torch.int64) -> Tensor:
-    # Only a copy to the host has to be waited for.
-    return values.to(extent.device, dtype, non_blocking=extent.device.type != "cpu")
+    """The values as they are now. Only a copy to the host is waited for."""
+    if values.is_cpu and extent.device.type != "cpu":
+        # An operator, since a compiler would drop the copy on the host.
+        values = (torch.ops.attnlayers._upload if torch.compiler.is_compiling() else _upload)(values, extent.device)
+    return values.to(extent.device, dtype)
+
+
+def _upload(values: Tensor, device: torch.device) -> Tensor:
+    if not is_capturing(device):
+        # The device reads pinned memory only when it gets there, and by then a loader may have refilled it.
+        values = values.clone() if values.is_pinned() else values
+    elif not values.is_pinned():
+        raise ValueError("in a CUDA graph, a mask's lengths, offsets, boundaries and layout must be on the GPU")
+    return values.to(device, non_blocking=True)
+
+
+_library = torch.library.Library("attnlayers", "FRAGMENT")
+_library.define("_upload(Tensor values, Device device) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
+_library.impl("_upload", _upload, "CompositeExplicitAutograd")
+torch.library.register_fake("attnlayers::_upload", lambda values, device: values.to(device), lib=_library)
 
 
 def per_sample(name: str, values: Tensor, extent: Extent) -> Tensor:

@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from .._torch_private import are_transforms_active
 from ..kernels.block_lists import GRAIN, Blocks, ceil_div, list_blocks, listed_size
 from ._indices import to_device
 from ._lowered import Extent
-from ._modes import is_capturing, outside_inference_mode
+from ._modes import Handover, is_capturing, outside_inference_mode
 
 
 class Layout:
@@ -46,7 +47,7 @@ class _Cache:
     """A tree with one level for each layout under `&`. A branch lives as long as all of its layouts."""
 
     def __init__(self) -> None:
-        self.blocks: dict[tuple, Blocks] = {}
+        self.blocks: dict[tuple, tuple[Blocks, Handover]] = {}
         self.joined: WeakKeyDictionary[Layout, _Cache] = WeakKeyDictionary()
 
 
@@ -71,11 +72,13 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
         cache = cache.joined.get(layout) or cache.joined.setdefault(layout, _Cache())
     sides = ((extent.q_len, rows), (extent.k_len, columns))
     key = (extent.device, *((ceil_div(length, size), ceil_div(length, listed_size(size))) for length, size in sides))
-    if (blocks := cache.blocks.get(key)) is None:
-        with outside_inference_mode():
-            blocks = _merged(layouts, rows, columns, extent)
-        if _holds_values(blocks.by_query.counts):
-            cache.blocks[key] = blocks
+    if (kept := cache.blocks.get(key)) is not None:
+        kept[1].to_current_stream()
+        return kept[0]
+    with outside_inference_mode():
+        blocks = _merged(layouts, rows, columns, extent)
+    if _holds_values(blocks.by_query.counts):
+        cache.blocks[key] = blocks, Handover([blocks.layout, *blocks.by_query, *blocks.by_key])
     return blocks
 
 
@@ -103,5 +106,5 @@ def _merged(layouts: Sequence[Layout], rows: int, columns: int, extent: Extent) 
 
 
 def _holds_values(tensor: Tensor) -> bool:
-    """Not so for a tracer's stand-in, nor for the result of a kernel that was captured instead of run."""
-    return type(tensor) is Tensor and not is_capturing(tensor)
+    """Not so for a tracer's or a transform's stand-in, nor for the result of a kernel that was captured, not run."""
+    return type(tensor) is Tensor and not are_transforms_active() and not is_capturing(tensor)

@@ -1,15 +1,43 @@
-"""Two of torch's modes that matter to whatever outlives a call, as a mask's lists and a cache's buffers do."""
+"""The modes and streams that matter to whatever outlives a call, as a mask's lists and a cache's buffers do."""
 
 import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether work on the tensor's device goes into a graph instead of running."""
-    kind = tensor.device.type
-    return kind in ("cuda", "npu") and torch.get_device_module(kind).is_current_stream_capturing()
+def _has_streams(device: torch.device) -> bool:
+    return device.type in ("cuda", "npu")
+
+
+def is_capturing(place: Tensor | torch.device) -> bool:
+    """Whether work on the device, or the tensor's, goes into a graph instead of running."""
+    device = place.device if isinstance(place, Tensor) else place
+    return _has_streams(device) and torch.get_device_module(device.type).is_current_stream_capturing()
+
+
+class Handover:
+    """Makes tensors that the current stream is still computing safe to use on other streams. No host waits."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors, self.device = tensors, tensors[0].device
+        if _has_streams(self.device):
+            stream = self._current_stream()
+            self.ready, self.streams = stream.record_event(), {stream}
+
+    def to_current_stream(self) -> None:
+        if not _has_streams(self.device) or (stream := self._current_stream()) in self.streams:
+            return
+        if not is_capturing(self.device):  # which cannot wait for outside work, so torch ends all of that first
+            stream.wait_event(self.ready)
+            for tensor in self.tensors:
+                tensor.record_stream(stream)  # or their memory could be reused while this stream reads it
+            self.streams.add(stream)
+
+    def _current_stream(self) -> Any:
+        return torch.get_device_module(self.device.type).current_stream(self.device)
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager:
