@@ -1,0 +1,95 @@
+"""The programs that each release exports. A stored one is opened without this file."""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from attnlayers import (
+    BlockSparse,
+    Causal,
+    Chunked,
+    Int8Linear,
+    MultiHeadAttention,
+    Padding,
+    RelPositionMultiHeadAttention,
+    Window,
+    attention,
+)
+
+LENGTH = 136  # two blocks of 128
+
+
+@dataclasses.dataclass
+class Program:
+    module: nn.Module
+    operator: str
+    inputs: list[tuple[Tensor, ...]]  # it is traced on the first; with several, their length is dynamic
+    backward: bool
+    tolerance: float
+
+
+class EveryOperand(nn.Module):
+    """Between them, these calls give each operand of the operator a value that shows in the result."""
+
+    def __init__(self, backend, other_backend):
+        super().__init__()
+        self.backend, self.other_backend = backend, other_backend
+
+    def forward(self, x, lengths, bias, sinks, layout):
+        heads, index = (x, x[:, :1].flip(2), x[:, 1:]), torch.arange(LENGTH, device=x.device)
+        left = Padding(lengths, lengths - 3, side="left") & Window(20, 5)
+        right = Padding(lengths, lengths - 3) & Chunked(24, 1) & ((index[:, None] + index) % 3 > 0)
+        large, small = BlockSparse(layout[..., :2, :2]) & Causal(), BlockSparse(layout, (32, 48))
+        outputs = [
+            attention(*heads, mask=left, bias=bias, scale=0.3, backend=self.backend),
+            attention(*heads, mask=right, backend=self.other_backend),
+            attention(*heads, mask=small, backend="block_sparse"),
+            *attention(*heads, mask=large, softcap=2.0, sinks=sinks, return_lse=True, backend=self.backend),
+        ]
+        return tuple(out[:, :, ::5] for out in outputs)  # to keep the file small
+
+
+class Padded(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, lengths):
+        distances = torch.arange(x.shape[1], device=x.device, dtype=x.dtype)[None, None, None] / 16
+        return self.layer(x, mask=Window(9, 2) & Padding(lengths), attn_bias=distances)
+
+
+def programs(device):
+    is_cuda = device == "cuda"
+    dtype, tolerance = (torch.float16, 1e-2) if is_cuda else (torch.float32, 1e-4)
+    backend, other_backend = ("cutlass", "cutlass_mma") if is_cuda else ("block_sparse", "block_sparse")
+    infer, train = ("_cuda_infer", "_cuda_train") if is_cuda else ("_cpu_forward", "_cpu_forward")
+
+    def random(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    def lengths(*values):
+        return torch.tensor(values, device=device)
+
+    def padded(layer):
+        for parameter in layer.parameters():
+            nn.init.normal_(parameter, std=0.2)
+        return Padded(layer.to(device, dtype)), [(random(2, n, 32), lengths(n, n - 4)) for n in (12, 21)]
+
+    def int8(**options):
+        return Int8Linear(64, 32, threshold=2.0, dtype=dtype, **options).to(device)
+
+    layout = torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 0], [0, 0, 1], [1, 0, 1]], dtype=torch.bool)
+    layout = torch.stack([layout, torch.ones_like(layout)]).to(device)[None]
+    sinks = random(2)
+    operands = random(2, 2, LENGTH, 16 if is_cuda else 4), lengths(LENGTH, 90), random(1, 2, 1, LENGTH), sinks, layout
+    layer, layer_inputs = padded(MultiHeadAttention(32, 2, backend=backend))
+    relative, relative_inputs = padded(RelPositionMultiHeadAttention(32, 2, backend=backend))
+    return {
+        "attention": Program(EveryOperand(backend, other_backend), infer, [operands], False, tolerance),
+        "training": Program(layer, train, layer_inputs, True, tolerance),
+        "conformer": Program(relative, "_relative_forward", relative_inputs, True, tolerance),
+        "int8": Program(int8(outliers="column"), "_int8_linear", [(random(5, 64),)], False, tolerance),
+        "int8 training": Program(int8(), "_int8_linear_train", [(random(5, 64),)], True, tolerance),
+    }
