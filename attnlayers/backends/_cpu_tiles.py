@@ -36,7 +36,7 @@ class CpuTiles(Backend):
 
     def kernel(self, call: AttentionCall) -> str:
         rows, columns = tile_shape(call.query.shape[2], call.key.shape[2], *_block_shape(call._mask))
-        return f"batched products over the visible tiles of {rows} × {columns}"
+        return f"batched products over the visible tiles of up to {rows} × {columns}"
 
 
 def _seed(call: AttentionCall) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.bias_levels import row_levels
 from ._base import AttentionCall, Backend
 from ._redraw import may_redraw, repeatable_dropout
 
@@ -31,21 +32,28 @@ def _scores(call: AttentionCall, query: Tensor, key: Tensor) -> Tensor:
     scores = scores.view(*query.shape[:3], key.shape[2]).to(torch.promote_types(query.dtype, torch.float32))
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
-    return scores if call.bias is None else scores + call.bias
+    return scores
 
 
 def softmax(call: AttentionCall, query: Tensor, key: Tensor) -> Softmax:
     """The attention weights before dropout, from a query and key whose padding is zero."""
     logits, k_len = _scores(call, query, key), key.shape[2]
     visible, sees_a_key = call.visible(), None
+    sinks = None if call.sinks is None else call.sinks[None, :, None, None]
+    level = None
+    if call.bias is not None:
+        bias = call.bias.to(torch.promote_types(call.bias.dtype, logits.dtype))
+        if k_len > 0:
+            level = row_levels(bias, visible, sinks)
+            bias, sinks = bias - level, None if sinks is None else sinks - level
+        logits = logits + bias
     if visible is not None:
         logits = torch.where(visible, logits, -torch.inf)
         sees_a_key = visible.any(-1, keepdim=True)
     has_logit = sees_a_key
-    if call.sinks is not None or k_len == 0:
+    if sinks is not None or k_len == 0:
         # With no keys, a sink of -inf gives the reductions a column to run over.
-        sinks = logits.new_full((1,), -torch.inf) if call.sinks is None else call.sinks.to(logits.dtype)
-        sinks = sinks[None, :, None, None]
+        sinks = logits.new_full((1, 1, 1, 1), -torch.inf) if sinks is None else sinks.to(logits.dtype)
         logits = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], -1)
         if k_len == 0:
             has_logit = sinks != -torch.inf
@@ -62,6 +70,8 @@ def softmax(call: AttentionCall, query: Tensor, key: Tensor) -> Softmax:
     # logsumexp's own gradient loses log(sum) beside a large peak.
     peak = logits.detach().amax(-1, keepdim=True)
     lse = peak + (logits - peak).logsumexp(-1, keepdim=True)
+    if level is not None:
+        lse = lse + level
     if has_logit is not None:
         lse = torch.where(has_logit, lse, -torch.inf)
     return Softmax(weights, lse.squeeze(-1).to(torch.promote_types(query.dtype, torch.float32)), sees_a_key)

@@ -3,11 +3,12 @@
 import torch
 
 from .._checks import describe, surely
+from ..kernels.broadcasts import unexpanded
 from ._base import AttentionCall, Backend, UnsupportedError
 from ._block_sparse import BlockSparseBackend
 from ._cutlass import Cutlass
 from ._naive import Naive
-from ._sdpa import Sdpa, needs_mask_tensor
+from ._sdpa import Sdpa, holds_scores_on_cpu, mask_tensor_size, needs_mask_tensor
 
 BACKENDS: dict[str, Backend] = {
     "naive": Naive(),
@@ -51,20 +52,33 @@ def reasons_against(backend: Backend, call: AttentionCall) -> list[str]:
 
 
 def _skipping_pays_on_cpu(call: AttentionCall) -> bool:
-    """Whether `block_sparse` is the faster one, or the others would build a huge Tq × Tk tensor."""
+    """Whether `block_sparse` is the faster one, or the others would build a large Tq × Tk tensor."""
     mask, (batch, heads, q_len, _), k_len = call._mask, call.query.shape, call.key.shape[2]
-    learns_bias = call.requires_grad and call.bias is not None and call.bias.requires_grad
-    if call.dropout_p or learns_bias or _SDPA_FOR_ANY_LENGTH.refusals(call):  # the others would hold every score
-        is_plain = call.bias is None and mask.dense is None
-        return surely(q_len >= 128) and surely(batch * heads * q_len * k_len >= (2**22 if is_plain else 2**26))
-    if not needs_mask_tensor(call):
+    planes = [plane for plane in (call.bias, mask.dense) if plane is not None]
+    if holds_scores_on_cpu(call) or _SDPA_FOR_ANY_LENGTH.refusals(call):
+        built = batch * heads * q_len * k_len
+        is_faster = not planes and surely(built >= 2**22)
+    else:
+        built = mask_tensor_size(call)
+        is_faster = surely(built >= 2**20) and surely(q_len * k_len >= 2**20) and _is_quick_to_skip(call)
+    if is_faster and surely(q_len >= 128):
+        return True
+    if not surely(built >= 2**24):
         return False
-    planes = [plane for plane in (call.bias, mask.dense) if plane is not None and plane.shape[2] > 1]
+    # A tensor no larger than one of the caller's is worth its speed for longer.
+    given = (call.query, call.key, *planes)
+    return surely(built >= 2**26) or all(surely(built > unexpanded(tensor).numel()) for tensor in given)
+
+
+def _is_quick_to_skip(call: AttentionCall) -> bool:
+    """Whether the mask differs between queries, and none of it must be looked up score by score."""
+    mask = call._mask
+    if any(plane is not None and plane.shape[2] > 1 for plane in (call.bias, mask.dense)):
+        return False
+    if mask.blocks is not None:
+        return min(mask.blocks.rows, mask.blocks.columns) >= 32
     has_diagonal = mask.min_diagonal is not None or mask.max_diagonal is not None
-    has_structure = has_diagonal or mask.blocks is not None or not (mask.rows.is_open() and mask.queries.is_open())
-    if planes or (mask.blocks is not None and min(mask.blocks.rows, mask.blocks.columns) < 32):
-        return surely(q_len * k_len >= 2**26)  # looking these up score by score is slow
-    return has_structure and surely(q_len >= 128) and surely(q_len * k_len >= 2**20)
+    return has_diagonal or not (mask.rows.is_open() and mask.queries.is_open())
 
 
 def is_brief_training(call: AttentionCall) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._checks import surely
+from .._torch_private import constant_when_compiled
 from ._base import AttentionCall, Backend
 from ._fused import needs_float32, with_positive_scale
 from ._redraw import may_redraw
@@ -16,6 +17,7 @@ from ._redraw import may_redraw
 _MAX_GRID = 65535  # the CUDA kernels put batch and heads on grid axes of this size
 _ALIGNMENT = 8  # elements; their loads are 16 bytes wide
 _KERNEL_FLAGS = threading.Lock()  # torch's kernel switches are shared by all threads
+_CPU_FLASH_TAKES_GQA = torch.__version__ >= "2.9"
 
 
 class _Options(NamedTuple):
@@ -52,7 +54,10 @@ class Sdpa(Backend):
         query, scale = with_positive_scale(query, call.scale)
         is_causal, attn_mask, sees_a_key = _translate_mask(call, query.dtype)
         options = _Options(call.dropout_p, is_causal, scale, self._uses_cudnn(call), may_redraw(call))
-        out = (_run_on_cuda if query.is_cuda else _sdpa)(query, key, value, attn_mask, options)
+        run = _run_on_cuda if query.is_cuda else _run_on_cpu if query.is_cpu else _sdpa
+        out = run(query, key, value, attn_mask, options)
+        if out.shape[3] != value.shape[3]:
+            out = out[..., : value.shape[3]].contiguous()
         if out.dtype != call.query.dtype:
             out = out.to(call.query.dtype)
         return out if sees_a_key is None else torch.where(sees_a_key, out, 0), None
@@ -73,6 +78,39 @@ def needs_mask_tensor(call: AttentionCall) -> bool:
     if call.bias is not None or not mask.is_band() or mask.min_diagonal is not None:
         return True
     return _hides_later_keys(call) and not surely(mask.max_diagonal == 0)
+
+
+def mask_tensor_size(call: AttentionCall) -> int:
+    """How many elements the `attn_mask` has that SDPA is given."""
+    if not needs_mask_tensor(call):
+        return 0
+    mask, (batch, heads, q_len, _), k_len = call._mask, call.query.shape, call.key.shape[2]
+    shapes: list[tuple[int, ...]] = [tuple(plane.shape) for plane in (call.bias, mask.dense) if plane is not None]
+    shapes += [(bound.shape[0], 1, q_len, k_len) for bound in mask.rows if bound is not None]
+    if mask.min_diagonal is not None or mask.max_diagonal is not None:
+        shapes.append((1, 1, q_len, k_len))
+    if mask.blocks is not None:
+        shapes.append((*mask.blocks.layout.shape[:2], q_len, k_len))
+    if not mask.keys.is_open():
+        shapes.append((batch, 1, 1, k_len))
+    if not mask.queries.is_open():
+        shapes.append((batch, 1, q_len, 1))
+    count = 1
+    for dim, size in enumerate((batch, heads, q_len, k_len)):
+        if not all(surely(shape[dim] == 1) for shape in shapes):
+            count *= size
+    return count
+
+
+def holds_scores_on_cpu(call: AttentionCall) -> bool:
+    """Whether torch takes its math kernel, for a reason that `_run_on_cpu` cannot remove."""
+    learns_bias = call.requires_grad and call.bias is not None and call.bias.requires_grad
+    return call.dropout_p > 0 or learns_bias or not _is_flash_enabled()
+
+
+@constant_when_compiled
+def _is_flash_enabled() -> bool:
+    return torch.backends.cuda.flash_sdp_enabled()  # the CPU's kernel obeys it too
 
 
 def _hides_later_keys(call: AttentionCall) -> bool:
@@ -109,6 +147,26 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, option
     return F.scaled_dot_product_attention(*arguments, scale=options.scale, enable_gqa=True)
 
 
+def _repeated(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    group = heads // key.shape[1]
+    return key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+
+
+def _run_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: _Options) -> Tensor:
+    """The fused kernel needs one head dim, with a stride of 1. Without that, torch would take the quadratic one."""
+    if not _CPU_FLASH_TAKES_GQA and query.shape[1] != key.shape[1]:
+        key, value = _repeated(key, value, query.shape[1])
+    width = max(query.shape[3], value.shape[3])
+    return _sdpa(_dense_rows(query, width), _dense_rows(key, width), _dense_rows(value, width), mask, options)
+
+
+def _dense_rows(tensor: Tensor, width: int) -> Tensor:
+    if tensor.shape[3] != width:
+        tensor = F.pad(tensor, (0, width - tensor.shape[3]))
+    # `contiguous` would leave the stride of a dim of size 1 as it is.
+    return tensor if tensor.stride(3) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _aligned(tensor: Tensor) -> Tensor:
     """The tensor with its last dim padded to whole 16-byte loads, each of them aligned."""
     if padding := -tensor.shape[3] % _ALIGNMENT:
@@ -128,14 +186,13 @@ def _run_on_cuda(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     flash_fits = flash_fits and (not options.is_causal or query.shape[2] == k_len)
     if heads != key.shape[1] and (not flash_fits or heads > _MAX_GRID):
         # The memory-efficient kernel has no GQA, and torch would take the quadratic one.
-        key, value = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (key, value))
+        key, value = _repeated(key, value, heads)
     query, key, value = _aligned(query), _aligned(key), _aligned(value)
     if mask is not None:
         if mask.requires_grad and not query.requires_grad:
             query = query + mask.flatten()[:0].sum()  # else the kernel does not keep the LSE that its backward needs
         mask = _aligned(mask.expand(-1, -1, -1, k_len))[..., :k_len]
-    out = _run_within_grid(query, key, value, mask, options)
-    return out if out.shape[3] == value_dim else out[..., :value_dim].contiguous()
+    return _run_within_grid(query, key, value, mask, options)
 
 
 def _run_within_grid(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: _Options) -> Tensor:

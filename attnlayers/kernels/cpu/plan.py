@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..block_lists import ceil_div
+from ..broadcasts import unexpanded
 
 _TILE = 128
 _SMALLEST_TILE = 16  # below this, gathering costs more than skipping saves
 _TALLEST_TILE = 256  # a taller tile shares each gathered key among more queries, but its scores leave the cache
 _SCORES_PER_THREAD = 2**18  # 1 MiB in float32; more save Python some time, but leave the L2 cache
 _MOST_SCORES = 2**24  # in one step, however many threads there are
-_PAIRS_AT_ONCE = 2**20  # of a query tile and a key tile; all of them together would be quadratic
+_MOST_SCORES_OF_A_JOB = 2**22
+_PAIRS_AT_ONCE = 2**20  # of a query tile and a key tile within its reach
 
 
 class Grid(NamedTuple):
@@ -45,6 +47,16 @@ def tile_shape(q_len: int, k_len: int, block_rows: int, block_columns: int) -> t
     return min(q_len, side(block_rows, _TALLEST_TILE)), min(k_len, side(block_columns, _TILE))
 
 
+def affordable_height(tile_q: int, start: Tensor, end: Tensor, layout: Tensor | None, block_columns: int) -> int:
+    """A job holds its rows whole, so it takes fewer of them where they see very many keys."""
+    keys = int((end - start).max())
+    if layout is not None and tile_q * keys > _MOST_SCORES_OF_A_JOB:
+        keys = min(keys, int(layout.count_nonzero(3).max()) * block_columns)
+    while tile_q > _SMALLEST_TILE and tile_q * keys > _MOST_SCORES_OF_A_JOB:
+        tile_q = ceil_div(tile_q, 2)
+    return tile_q
+
+
 def _coarsened(visible: Tensor, dim: int, block: int, tile: int, length: int, *, wholly: bool) -> Tensor:
     """Along `dim`, whether each tile is visible in part, or wholly."""
     if visible.shape[dim] == 1:
@@ -69,6 +81,13 @@ class Plan:
         # Rows beyond the last one repeat it, so that they neither add a tile nor make one need a mask.
         rows = torch.arange(self.query_tiles * self.tile_q).clamp_(max=self.q_len - 1).view(-1, self.tile_q)
         self.start, self.end = (bound[:, rows].expand(self.batch, -1, -1) for bound in (start, end))
+        # The run of key tiles that each query tile's intervals touch. Only those are looked at, so a window is linear.
+        is_empty = self.start >= self.end
+        self._first_tile = self.start.masked_fill(is_empty, self.k_len).amin(2) // self.tile_k
+        end_tile = (self.end.masked_fill(is_empty, 0).amax(2) + (self.tile_k - 1)) // self.tile_k
+        self._reach = (end_tile - self._first_tile).clamp_(min=0)
+        self._common_start, self._common_end = self.start.amax(2), self.end.amin(2)
+        grids = [grid._replace(visible=unexpanded(grid.visible)) for grid in grids]
         self._grid_tiles = [(self._tiles_of(grid, wholly=False), self._tiles_of(grid, wholly=True)) for grid in grids]
         self.splitting_grids = [
             grid for grid, tiles in zip(grids, self._grid_tiles, strict=True) if not torch.equal(*tiles)
@@ -83,14 +102,14 @@ class Plan:
 
         Indices are worked out for many steps at once: each product leaves the cache cold for the Python after it.
         """
-        all_jobs = torch.arange(self.batch * self.heads * self.query_tiles)
-        for jobs in all_jobs.split(max(1, _PAIRS_AT_ONCE // max(self.key_tiles, self.tile_q))):
+        for jobs, reach in self._jobs_by_reach():
             sample, head = jobs // (self.heads * self.query_tiles), jobs // self.query_tiles % self.heads
             places = torch.stack([sample, head, jobs % self.query_tiles])
-            seen, whole = self._classify(*places)
+            seen, whole = self._classify(*places, reach=reach)
             masked = seen & ~whole
             key_index = (seen.to(torch.uint8) + masked).argsort(dim=1, descending=True, stable=True)
-            key_index += (sample * key_heads + head // (self.heads // key_heads))[:, None] * self.key_tiles
+            key_head = sample * key_heads + head // (self.heads // key_heads)
+            key_index += (key_head * self.key_tiles + self._first_tile[sample, places[2]])[:, None]
             counts, masked_counts = seen.sum(1), masked.sum(1)
             for count in counts[counts > 0].unique().tolist():
                 alike, size = (counts == count).nonzero()[:, 0], self._jobs_per_step(count)
@@ -98,20 +117,29 @@ class Plan:
                 keys = key_index[alike, :count].flatten().split(size * count)
                 yield from map(Step, jobs[alike].split(size), keys, places[:, alike].split(size, 1), masked_tiles)
 
-    def _classify(self, sample: Tensor, head: Tensor, query_tile: Tensor) -> tuple[Tensor, Tensor]:
-        """Which key tiles each job sees in part, and which wholly."""
-        start, end = self.start[sample, query_tile], self.end[sample, query_tile]
-        is_empty = start >= end
-        first = start.masked_fill(is_empty, self.k_len).amin(1, keepdim=True)
-        last = end.masked_fill(is_empty, 0).amax(1, keepdim=True)
-        tile_start = torch.arange(self.key_tiles) * self.tile_k
-        tile_end = tile_start + self.tile_k
-        seen = (tile_end > first) & (tile_start < last)
-        whole = (tile_start >= start.amax(1, keepdim=True)) & (tile_end <= end.amin(1, keepdim=True))
-        shape = (self.batch, self.heads, self.query_tiles, -1)
+    def _jobs_by_reach(self) -> Iterator[tuple[Tensor, int]]:
+        """Groups of jobs, and the most key tiles that one reaches. Within a group, that varies by less than twice."""
+        reach = self._reach[:, None].expand(-1, self.heads, -1).flatten()
+        most = int(reach.max())
+        while most:
+            jobs = ((reach <= most) & (reach > most // 2)).nonzero()[:, 0]
+            if len(jobs):
+                yield from ((group, most) for group in jobs.split(max(1, _PAIRS_AT_ONCE // most)))
+            most //= 2
+
+    def _classify(self, sample: Tensor, head: Tensor, query_tile: Tensor, *, reach: int) -> tuple[Tensor, Tensor]:
+        """Which of `reach` key tiles, from its first one on, each job sees in part, and which wholly."""
+        sample, head, query_tile, ahead = sample[:, None], head[:, None], query_tile[:, None], torch.arange(reach)
+        key_tile = self._first_tile[sample, query_tile] + ahead
+        seen = ahead < self._reach[sample, query_tile]
+        tile_start = key_tile * self.tile_k
+        whole = tile_start >= self._common_start[sample, query_tile]
+        whole &= tile_start + self.tile_k <= self._common_end[sample, query_tile]
+        shape = (self.batch, self.heads, self.query_tiles, self.key_tiles)
+        index = (sample, head, query_tile, key_tile.clamp_(max=self.key_tiles - 1))
         for in_part, wholly in self._grid_tiles:
-            seen &= in_part.expand(shape)[sample, head, query_tile]
-            whole &= wholly.expand(shape)[sample, head, query_tile]
+            seen &= in_part.expand(shape)[index]
+            whole &= wholly.expand(shape)[index]
         return seen, whole
 
     def _jobs_per_step(self, key_tiles: int) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .plan import Grid, Plan, Step, tile_shape
+from .plan import Grid, Plan, Step, affordable_height, tile_shape
 from .tiles import Scratch, as_tiles, plane_index
 
 
@@ -56,6 +56,7 @@ class TiledCall:
         if operands.layout is not None:
             grids.append(Grid(operands.layout, operands.block_rows, operands.block_columns))
         tile_q, tile_k = tile_shape(q_len, k_len, operands.block_rows, operands.block_columns)
+        tile_q = affordable_height(tile_q, operands.start, operands.end, operands.layout, operands.block_columns)
         self.plan = Plan((batch, heads, q_len, k_len), (tile_q, tile_k), operands.start, operands.end, grids)
         self.query = as_tiles(operands.query, tile_q, self.dtype)
         self.key, self.value = as_tiles(operands.key, tile_k, self.dtype), as_tiles(operands.value, tile_k, self.dtype)
