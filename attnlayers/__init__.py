@@ -2,13 +2,13 @@
 
 from . import _compat  # noqa: F401
 from .backends import AttentionCall, Backend, UnsupportedError, available_backends, register_backend
+from .cache import KVCache
 from .functional import Explanation, attention, explain, merge_attention
 from .interop import convert, load_checkpoint
 from .layers import (
     Comparison,
     ComparisonRow,
     Int8Linear,
-    KVCache,
     MultiHeadAttention,
     RelPositionMultiHeadAttention,
     RotaryEmbedding,

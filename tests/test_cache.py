@@ -1,6 +1,5 @@
 """KVCache: whatever the steps, the result is the full pass's."""
 
-import contextlib
 import copy
 import functools
 import pickle
@@ -10,13 +9,13 @@ from unittest import mock
 
 import pytest
 import torch
+from cache_checks import Launches, as_on_a_device
 from contract import needs_cuda
 from example_scripts import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_checks import every_backend, exactly, language_model
 from reference import error
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from attnlayers import (
@@ -35,7 +34,7 @@ from attnlayers import (
     compare_backends,
 )
 from attnlayers.backends._registry import BACKENDS
-from attnlayers.layers import _cache, _cache_room, _cache_step
+from attnlayers.cache import _room, _step
 
 AlibiAttention = runpy.run_path(str(EXAMPLES / "subclass_alibi.py"))["AlibiAttention"]
 
@@ -43,15 +42,6 @@ AlibiAttention = runpy.run_path(str(EXAMPLES / "subclass_alibi.py"))["AlibiAtten
 @pytest.fixture(autouse=True)
 def without_gradients():
     with torch.no_grad():
-        yield
-
-
-@contextlib.contextmanager
-def as_on_a_device(pretend=True):
-    """The cache does not look at its lengths, as it cannot on an accelerator."""
-    with contextlib.ExitStack() as stack:
-        for module in (_cache, _cache_step) if pretend else ():
-            stack.enter_context(mock.patch.object(module, "is_readable", lambda tensor: False))
         yield
 
 
@@ -332,7 +322,7 @@ def test_replay_keeps_the_count_and_a_bare_replay_past_the_end_gives_nan():
     def replay():
         """As under a graph: the device does the step, and the host's count neither moves nor is asked."""
         tokens = x[torch.arange(2), cache.lengths][:, None]
-        with as_on_a_device(), mock.patch.object(_cache_room, "counts_after", lambda counts, *_: counts.clone()):
+        with as_on_a_device(), mock.patch.object(_room, "counts_after", lambda counts, *_: counts.clone()):
             outputs.append(model(tokens, cache=cache)[:, 0])
 
     cache.replay(graph := SimpleNamespace(replay=replay))
@@ -348,10 +338,10 @@ def test_replay_keeps_the_count_and_a_bare_replay_past_the_end_gives_nan():
 
 def test_capturing_adds_nothing_to_the_count_and_needs_a_used_cache():
     model, x, cache = language_model(), torch.randn(2, 1, 32), KVCache(2)
-    with mock.patch.object(_cache, "is_capturing", return_value=True), pytest.raises(ValueError, match="first call"):
+    with mock.patch.object(_step, "is_capturing", return_value=True), pytest.raises(ValueError, match="first call"):
         model(x, cache=cache)
     model(x, cache=cache)
-    with mock.patch.object(_cache_room, "is_capturing", return_value=True):
+    with mock.patch.object(_room, "is_capturing", return_value=True):
         model(x, cache=cache)
     cache.replay(graph := mock.Mock())
     with pytest.raises(ValueError, match="overflow"):
@@ -404,19 +394,6 @@ def test_a_16_bit_cuda_graph_equals_eager_steps_through_reordering_and_new_promp
             token.copy_(x[:, step, None])
             cache.replay(graph)
             assert error(out, model(token, cache=eager)) < torch.finfo(torch.bfloat16).eps
-
-
-class Launches(TorchDispatchMode):
-    """Lists the operators that are no views."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
-            self.names.append(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(("rolling", "per_block"), [(False, 8), (True, 10)])

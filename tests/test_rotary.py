@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layer_checks import assert_same_with_gradients, half_dtypes, rotary_formula
 from reference import error
+from torch._subclasses import FakeTensorMode
 
 from attnlayers import Causal, KVCache, MultiHeadAttention, Packed, Padding, RotaryEmbedding
+from attnlayers.layers import _rotary
 
 
 @given(pairs=st.integers(1, 5), rest=st.integers(0, 3), interleaved=st.booleans(), base=st.sampled_from([2.0, 1e6]))
@@ -108,6 +111,50 @@ def test_a_backward_hook_fires_for_the_query_and_the_key():
     layer.rotary.register_full_backward_hook(lambda module, *gradients: fired.append(module))
     layer(torch.randn(2, 7, 8)).sum().backward()
     assert fired == [layer.rotary] * 2
+
+
+def test_the_kept_frequencies_follow_every_change_to_the_module(monkeypatch):
+    rotary, x, positions = RotaryEmbedding(8), torch.randn(1, 2, 5, 8), torch.arange(5)[None]
+    for rotary.dim, rotary.base, rotary.interleaved in [(8, 9.0, False), (4, 9.0, False), (4, 7.0, True), (4, 7, True)]:
+        assert error(rotary(x), rotary_formula(x, positions, rotary.dim, rotary.base, rotary.interleaved)) < 1e-6
+    rotary.base = 7.0
+    monkeypatch.setattr(RotaryEmbedding, "frequencies", lambda self, device, dtype: torch.zeros(2, dtype=dtype))
+    assert torch.equal(rotary(x), x)
+
+
+def under(mode):
+    def call(rotary, x):
+        with mode():
+            rotary(x)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "first_call",
+    [
+        under(torch.inference_mode),
+        under(lambda: torch.device("meta")),
+        under(lambda: FakeTensorMode(allow_non_fake_inputs=True)),
+        lambda rotary, x: torch.func.functionalize(rotary)(x),
+        lambda rotary, x: torch.func.grad(lambda x: rotary(x).sum())(x),
+    ],
+    ids=["inference mode", "default device", "fake tensors", "functionalize", "grad"],
+)
+def test_the_first_call_leaves_nothing_of_its_mode(first_call):
+    rotary, x, positions = RotaryEmbedding(4), torch.randn(1, 2, 5, 4), torch.arange(5.0)[None].requires_grad_()
+    with mock.patch.object(_rotary, "_constants", {}):
+        first_call(rotary, x)
+        out = rotary(x, positions)
+    assert_same_with_gradients(out, rotary_formula(x, positions, 4), [positions], [positions])
+
+
+def test_a_base_that_changes_at_every_call_keeps_a_bounded_number_of_tensors():
+    rotary, x = RotaryEmbedding(4), torch.randn(1, 1, 3, 4)
+    with mock.patch.object(_rotary, "_constants", kept := {}):
+        for rotary.base in map(float, range(2, 100)):
+            assert error(rotary(x), rotary_formula(x, torch.arange(3)[None], 4, rotary.base)) < 1e-6
+    assert len(kept) == 64
 
 
 X = torch.zeros(2, 1, 3, 4)

@@ -1,7 +1,6 @@
 """Modules whose parameters never depend on the backend."""
 
 from ._attention import MultiHeadAttention
-from ._cache import KVCache
 from ._compare import Comparison, ComparisonRow, compare_backends
 from ._decoder import TransformerDecoder, TransformerDecoderLayer
 from ._encoder import TransformerEncoder, TransformerEncoderLayer
@@ -15,7 +14,6 @@ __all__ = [
     "Comparison",
     "ComparisonRow",
     "Int8Linear",
-    "KVCache",
     "MultiHeadAttention",
     "RelPositionMultiHeadAttention",
     "RotaryEmbedding",

@@ -5,15 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, dropout_rate, integer
+from .._checks import describe, dropout_rate, integer, is_overridden
+from ..cache._kv_cache import KVCache, as_one_step
+from ..cache._step import Step
 from ..functional import _attention_weights
 from ..masks import Mask, Packed
-from ..masks._base import as_mask
 from ..masks._cached import query_offset
 from ._arguments import check_sequences, epsilon, flag
-from ._cache import KVCache, as_one_step
-from ._cache_step import Step
-from ._rotary import Positions, RotaryEmbedding
+from ._rotary import RotaryEmbedding, turned
 from ._switch import Switchable
 
 _Inputs = tuple[Tensor, Tensor, Tensor]
@@ -102,7 +101,8 @@ class MultiHeadAttention(Switchable):
             cache: gains the new keys and values. If `key` is not `query`, it keeps their projections instead.
             need_weights: also compute the (B, H, Tq, Tk) weights before dropout.
         """
-        flag("need_weights", need_weights)
+        if need_weights is not False:
+            flag("need_weights", need_weights)
         if key is None and value is not None:
             raise ValueError("value was given without key; pass key as well")
         key = query if key is None else key
@@ -114,13 +114,14 @@ class MultiHeadAttention(Switchable):
             elif key is query:
                 heads, visible = self._heads_with_history(inputs, cache._step, mask, attn_bias, need_weights)
             else:
-                heads, visible = self._heads_with_memory(inputs, cache._step, mask)
+                heads, visible = self._heads_with_memory(inputs, cache._step, mask, attn_bias)
             out, weights = self.attend(*heads, mask=visible, attn_bias=attn_bias, need_weights=need_weights)
             out = self.out_proj(out.transpose(1, 2).flatten(2))
             return (out, weights) if need_weights else out
 
-        if cache is not None:
-            self._check_inputs(*inputs)
+        if cache is None:
+            return run()
+        self._check_inputs(*inputs)
         return as_one_step(cache, self, query, mask, run, stores_tokens=key is query)
 
     def project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -148,7 +149,9 @@ class MultiHeadAttention(Switchable):
     def query_positions(query: Tensor, key: Tensor, mask: Mask | Tensor | None) -> Tensor:
         """For `attend`'s arguments, the (B or 1, Tq) index of the key that each query lines up with, cached or not."""
         offset = query_offset(mask, query.shape[2], key.shape[2])
-        rows = torch.arange(query.shape[2], device=query.device)[None]
+        rows = torch.arange(query.shape[2], device=query.device).unsqueeze(0)
+        if not torch.compiler.is_compiling() and type(offset) is int and offset == 0:
+            return rows
         return rows + (offset[:, None] if isinstance(offset, Tensor) else offset)
 
     def _heads(self, inputs: _Inputs, mask: Mask | Tensor | None) -> _Inputs:
@@ -156,36 +159,40 @@ class MultiHeadAttention(Switchable):
         if self.rotary is None:
             return query, key, value
         # Scores depend on distances only, so positions need not restart after left padding or in a pack.
-        of_keys = of_queries = Positions(self.query_positions(key, key, None))
-        if inputs[1] is not inputs[0]:
-            parts = mask._parts() if isinstance(mask, Mask) else []
-            if any(isinstance(part, Packed) and part.key_cu_seqlens is not None for part in parts):
-                raise ValueError("rotary cannot line up queries with keys that are packed apart, by key_cu_seqlens")
-            of_queries = Positions(self.query_positions(query, key, None))
-        return of_queries.turn(self.rotary, query), of_keys.turn(self.rotary, key), value
+        positions = self.query_positions(key, key, None)
+        if inputs[1] is inputs[0]:
+            query, key = turned(self.rotary, [query, key], positions, {})
+            return query, key, value
+        parts = mask._parts() if isinstance(mask, Mask) else []
+        if any(isinstance(part, Packed) and part.key_cu_seqlens is not None for part in parts):
+            raise ValueError("rotary cannot line up queries with keys that are packed apart, by key_cu_seqlens")
+        (query,) = turned(self.rotary, [query], self.query_positions(query, key, None), {})
+        return query, turned(self.rotary, [key], positions, {})[0], value
 
     def _heads_with_history(
         self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | None, need_weights: bool
     ) -> tuple[_Inputs, Mask]:
         query, key, value = self.project(*inputs)
         step.check_tokens(key)
-        if self.rotary is not None:
-            query, key = step.positions().turn(self.rotary, query), step.positions().turn(self.rotary, key)
+        if (rotary := self.rotary) is not None:
+            query, key = turned(rotary, [query, key], step.positions.each, step.shared)
         key, value, mask = step.extend(self, query, (key, value), mask, bias, need_weights)
         return (query, key, value), mask
 
-    def _heads_with_memory(self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None) -> tuple[_Inputs, Mask]:
+    def _heads_with_memory(
+        self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | None
+    ) -> tuple[_Inputs, Mask]:
         if self.rotary is not None:
             raise ValueError("with cache=, rotary serves self-attention only; leave key out, or drop rotary")
         query, key, value = inputs
-        if (kept := step.recall(self, (key, value))) is None:
+        if (kept := step.recalled(self, query, (key, value), bias)) is None:
             heads = self.project(query, key, value)
-            step.remember(self, (key, value), heads[1:])
-        elif type(self).project is MultiHeadAttention.project:
+            heads = heads[0], *step.remember(self, (key, value), (heads[1], heads[2]))
+        elif not is_overridden(self, MultiHeadAttention, "project"):
             heads = self._query_heads(query), *kept
         else:  # an override may change the query too
             heads = self.project(query, key[:, :0], value[:, :0])[0], *kept
-        return heads, step.memory_slots if mask is None else as_mask(mask) & step.memory_slots
+        return heads, step.memory_mask(mask)
 
     def _query_heads(self, query: Tensor) -> Tensor:
         heads = self._split(self.q_proj(query))
@@ -193,7 +200,7 @@ class MultiHeadAttention(Switchable):
 
     def _split(self, projected: Tensor) -> Tensor:
         # The head count is inferred, because a tensor-parallel projection gives only this rank's heads.
-        return projected.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(projected, 2, (-1, self.head_dim)).transpose(1, 2)
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         check_sequences("query", query, self.embed_dim)

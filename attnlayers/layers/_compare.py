@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..backends import UnsupportedError
 from ..backends._registry import BACKENDS
-from ._cache import KVCache
+from ..cache import KVCache
 from ._copies import copied
 from ._measure import float_tensors, median_seconds, peak_bytes, relative_error
 from ._reference import attention_by_rows

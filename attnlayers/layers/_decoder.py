@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import dropout_rate, integer
+from ..cache._kv_cache import KVCache, as_one_step, cache_argument
 from ..masks import Causal, Mask
 from ._arguments import check_sequences, epsilon, flag
 from ._attention import MultiHeadAttention
-from ._cache import KVCache, as_one_step, cache_argument
 from ._feed_forward import Activation, FeedForward
 from ._residual import make_norm, residual
 from ._rotary import RotaryEmbedding

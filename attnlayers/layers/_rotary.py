@@ -1,12 +1,19 @@
 """Rotary position embedding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .._checks import describe, integer, is_overridden, real
+from .._torch_private import has_call_hooks
+from ..masks._modes import is_capturing, outside_inference_mode
 from ._arguments import flag
 
 _WITHOUT_FLOAT64 = ("mps", "npu")
+
+# Each (B or 1, 1, T, dim): a feature's cosine, and the signed sine that its partner is multiplied by.
+_Table = tuple[Tensor, Tensor]
 
 
 class RotaryEmbedding(nn.Module):
@@ -43,28 +50,56 @@ class RotaryEmbedding(nn.Module):
             positions = torch.arange(x.shape[2], device=x.device)
         return self._turned(x, self._table(_checked_positions(positions, x), x.dtype))
 
-    def _table(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """(2, B or 1, 1, T, dim): each feature's cosine, and the signed sine that its partner is multiplied by."""
+    def _table(self, positions: Tensor, dtype: torch.dtype) -> _Table:
         # In float32, an angle at position 100,000 would be off by up to 0.004.
         wide = torch.float32 if positions.device.type in _WITHOUT_FLOAT64 else torch.float64
-        angles = positions[:, None, :, None] * self.frequencies(positions.device, wide)
-        angles = torch.stack([-angles, angles], self._pair_dim).flatten(-2)
-        table = torch.stack([angles.cos().to(dtype), angles.sin().to(dtype)])
+        angles = positions[:, None, :, None] * self._signed_frequencies(positions, wide)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        if not torch.compiler.is_compiling():
+            return cos, sin
         # This view makes inductor store the table. It would otherwise redo the float64 cosines for every head.
-        return table.as_strided(table.shape, table.stride())
+        table = torch.stack([cos, sin])
+        table = table.as_strided(table.shape, table.stride())
+        return table[0], table[1]
 
-    def _turned(self, x: Tensor, table: Tensor) -> Tensor:
+    def _signed_frequencies(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """(dim,): each feature's angle per position, negative for the first of a pair."""
+        if not torch.compiler.is_compiling() and type(positions) is Tensor and type(self.base) is float:
+            is_standard = getattr(self.frequencies, "__func__", None) is _STANDARD_FREQUENCIES
+            if is_standard and (kept := _constant(self.dim, self.base, self.interleaved, positions, dtype)) is not None:
+                return kept
+        frequencies = self.frequencies(positions.device, dtype)
+        return torch.stack([-frequencies, frequencies], -1 if self.interleaved else -2).flatten(-2)
+
+    def _turned(self, x: Tensor, table: _Table) -> Tensor:
         if x.shape[3] > self.dim:
             return torch.cat([self._turned(x[..., : self.dim], table), x[..., self.dim :]], 3)
-        partners = x.unflatten(3, (-1, 2) if self.interleaved else (2, -1)).flip(self._pair_dim).flatten(3)
-        return (x * table[0]).addcmul_(partners, table[1])
-
-    @property
-    def _pair_dim(self) -> int:
-        return -1 if self.interleaved else -2
+        pairs = torch.unflatten(x, 3, (-1, 2)).flip(4) if self.interleaved else torch.unflatten(x, 3, (2, -1)).flip(3)
+        return (x * table[0]).addcmul_(pairs.flatten(3), table[1])
 
     def extra_repr(self) -> str:
         return f"{self.dim}, base={self.base}, interleaved={self.interleaved}"
+
+
+_STANDARD_FREQUENCIES = RotaryEmbedding.frequencies
+_constants: dict[tuple, Tensor] = {}
+_MOST_CONSTANTS = 64  # none is ever dropped, since a CUDA graph may read it
+
+
+def _constant(dim: int, base: float, interleaved: bool, like: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The standard signed frequencies, which depend on these arguments alone; None where they cannot be kept."""
+    key = dim, base, interleaved, like.device, dtype
+    if (kept := _constants.get(key)) is not None:
+        return kept
+    if len(_constants) >= _MOST_CONSTANTS or is_capturing(like) or torch.jit.is_tracing():
+        return None
+    rates = [base ** (feature / -dim) for feature in range(0, dim, 2)]
+    signed = [sign * r for r in rates for sign in (-1, 1)] if interleaved else [-r for r in rates] + rates
+    with outside_inference_mode():
+        made = torch.tensor(signed, dtype=dtype, device=like.device)  # a blocking copy, so ready for every stream
+    if type(made) is not Tensor or torch.func.debug_unwrap(made) is not made:  # it belongs to a tracer or a transform
+        return None
+    return _constants.setdefault(key, made)
 
 
 def _checked_positions(positions: Tensor, x: Tensor) -> Tensor:
@@ -79,22 +114,14 @@ def _checked_positions(positions: Tensor, x: Tensor) -> Tensor:
     return rows
 
 
-def _is_customised(rotary: RotaryEmbedding) -> bool:
-    """Whether a call would run more than our `forward`, which a shared table goes round."""
-    hooks = rotary._forward_pre_hooks or rotary._forward_hooks or rotary._backward_pre_hooks or rotary._backward_hooks
-    return bool(hooks) or is_overridden(rotary, RotaryEmbedding, "forward")
-
-
-class Positions:
-    """Some tokens' (B or 1, T) positions. The heads and layers that share them compute one table between them."""
-
-    def __init__(self, positions: Tensor) -> None:
-        self.positions = positions
-        self.tables: dict[tuple[RotaryEmbedding, torch.dtype], Tensor] = {}
-
-    def turn(self, rotary: RotaryEmbedding, heads: Tensor) -> Tensor:
-        if _is_customised(rotary):
-            return rotary(heads, self.positions)
-        if (rotary, heads.dtype) not in self.tables:
-            self.tables[rotary, heads.dtype] = rotary._table(self.positions, heads.dtype)
-        return rotary._turned(heads, self.tables[rotary, heads.dtype])
+def turned(rotary: RotaryEmbedding, heads: list[Tensor], positions: Tensor, tables: dict[Any, Any]) -> list[Tensor]:
+    """`rotary(x, positions)` for each of `heads`. Calls with the same (B or 1, T) positions can share `tables`."""
+    if has_call_hooks(rotary) or is_overridden(rotary, RotaryEmbedding, "forward"):
+        return [rotary(x, positions.clone()) for x in heads]  # which may write to them
+    results = []
+    for x in heads:
+        key = rotary, x.dtype, torch.is_grad_enabled()  # the frequencies may be learned
+        if key not in tables:
+            tables[key] = rotary._table(positions, x.dtype)
+        results.append(rotary._turned(x, tables[key]))
+    return results

@@ -6,7 +6,7 @@ from torch import Tensor
 from ._base import Dense, Mask
 from ._lengths import Padding
 from ._lowered import Extent, LoweredMask, Span
-from ._positions import Chunked, Positional
+from ._positions import Causal, Chunked, Positional, Window
 
 
 class CacheSlots(Mask):
@@ -18,9 +18,11 @@ class CacheSlots(Mask):
         filled: the slots and the queries that hold tokens.
         paddings: the masks that `filled` stands for; None if `Padding` keeps its usual meaning.
         history: how many earlier tokens a rolling cache keeps.
+        one_token: whether the step has one token, so that no filled slot lies ahead of query 0.
     """
 
     _is_frame = True
+    one_token = False  # for pickles that lack it
 
     def __init__(
         self,
@@ -29,9 +31,11 @@ class CacheSlots(Mask):
         filled: LoweredMask,
         paddings: list[Padding] | None = None,
         history: int | None = None,
+        *,
+        one_token: bool = False,
     ) -> None:
         self.offset, self.position, self.filled = offset, position, filled
-        self.paddings, self.history = paddings, history
+        self.paddings, self.history, self.one_token = paddings, history, one_token
         self._seen: dict[tuple, LoweredMask] = {}
 
     def _lower(self, extent: Extent) -> LoweredMask:
@@ -40,7 +44,8 @@ class CacheSlots(Mask):
     def _lower_joined(self, parts: list[Mask], extent: Extent) -> LoweredMask:
         if torch.compiler.is_compiling() or any(isinstance(part, Dense) for part in parts):
             return self._intersection(parts, extent)
-        key = (extent, *parts)  # the layers of a stack share one lowering, and so its launches
+        # The layers of a stack share one lowering, and so its launches. An inference tensor cannot serve backward.
+        key = (extent, torch.is_inference_mode_enabled(), *parts)
         if key not in self._seen:
             self._seen[key] = self._intersection(parts, extent)
         return self._seen[key]
@@ -50,14 +55,16 @@ class CacheSlots(Mask):
             _check_history(parts, self.history)
         lowered = self.filled
         for part in parts:
-            lowered = lowered.intersect(self._lower_part(part, extent))
+            if (more := self._lower_part(part, extent)) is not None:
+                lowered = lowered.intersect(more)
         return lowered
 
-    def _lower_part(self, part: Mask, extent: Extent) -> LoweredMask:
+    def _lower_part(self, part: Mask, extent: Extent) -> LoweredMask | None:
+        """None if the part hides no more than `filled` does."""
         if isinstance(part, Padding) and self.paddings is not None:
             if not any(part is padding for padding in self.paddings):
                 raise ValueError("with cache=, give Padding to the outermost layer, which decides what is stored")
-            return LoweredMask()
+            return None
         if isinstance(part, (Padding, Dense)):
             return part._lower(extent)
         if not isinstance(part, Positional):
@@ -69,6 +76,12 @@ class CacheSlots(Mask):
             if self.history is not None:
                 raise ValueError(f"a rolling cache sets the offsets itself, so leave them None; got {part!r}")
             return part._lower(extent)
+        if self.one_token and extent.q_len == 1 and type(part) in (Causal, Window):
+            behind, _ = part._reach()  # `filled` hides all that lies ahead
+            if behind is None:
+                return None
+            assert isinstance(self.offset, Tensor)
+            return LoweredMask(rows=Span((self.offset - min(behind, extent.k_len)).unsqueeze(1), None))
         if self.history is None or not isinstance(part, Chunked):
             return part._lower_at(self.offset, extent)
         # Chunks are fixed to absolute positions, which slide through the slots.

@@ -4,6 +4,8 @@ The counts are a CPU tensor and the check is an operator, so that a compiled ste
 loses the error.
 """
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -41,7 +43,12 @@ _library.impl("_reserve", _reserve, "CompositeExplicitAutograd")
 torch.library.register_fake("attnlayers::_reserve", _fake_reserve, lib=_library)
 
 
-def reserve(counts: Tensor, lengths: Tensor, real: Tensor | None, tokens: int, capacity: int) -> tuple[Tensor, Tensor]:
+def reserve(
+    counts: Tensor, lengths: Tensor, real: Tensor | None, tokens: int, limit: int | None
+) -> tuple[Tensor, Tensor]:
     """The counts after a step of `tokens`, of which `real` are no padding, and a copy of the lengths before it."""
-    run = torch.ops.attnlayers._reserve if torch.compiler.is_compiling() else _reserve
-    return run(counts, lengths, real, tokens, capacity)
+    if not torch.compiler.is_compiling():
+        return _reserve(counts, lengths, real, tokens, sys.maxsize if limit is None else limit)
+    if limit is None:  # work on the host would split a CUDA graph
+        return counts, lengths.clone()
+    return torch.ops.attnlayers._reserve(counts, lengths, real, tokens, limit)

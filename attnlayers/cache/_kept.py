@@ -1,0 +1,56 @@
+"""Tensors that outlive a call. They can be written to in any grad mode, and keep their addresses for CUDA graphs."""
+
+import torch
+from torch import Tensor
+
+from ..masks._modes import outside_inference_mode
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def _lasting_copy(tensor: Tensor) -> Tensor:
+    with outside_inference_mode():
+        return _empty_like(tensor).copy_(tensor)
+
+
+# An operator, because a compiled call cannot leave the inference mode that it runs under.
+_library = torch.library.Library("attnlayers", "FRAGMENT")
+_library.define("_lasting_copy(Tensor tensor) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
+_library.impl("_lasting_copy", _lasting_copy, "CompositeExplicitAutograd")
+torch.library.register_fake("attnlayers::_lasting_copy", _empty_like, lib=_library)
+
+
+def stored(kept: Tensor | None, new: Tensor) -> Tensor:
+    """A copy of `new` without its gradient, in `kept` if that fits."""
+    if new is kept:
+        return new
+    if new.requires_grad:
+        new = new.detach()
+    if kept is not None and kept.shape == new.shape and kept.dtype == new.dtype:
+        return kept.copy_(new)
+    return torch.ops.attnlayers._lasting_copy(new) if torch.compiler.is_compiling() else _lasting_copy(new)
+
+
+def stored_pair(kept: Pair | None, new: Pair) -> Pair:
+    return stored(None if kept is None else kept[0], new[0]), stored(None if kept is None else kept[1], new[1])
+
+
+class Reordering:
+    """Moves row `indices[b]` of a tensor to row b."""
+
+    def __init__(self, indices: Tensor, batch: int, *, is_checked: bool) -> None:
+        self.index = indices if is_checked else indices.clamp(0, batch - 1)
+        # Indices on a device cannot raise without a wait, so a sample with no such parent comes out as NaN.
+        self.is_valid = None if is_checked else (self.index == indices)[:, None, None, None]
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        return stored(tensor, tensor.index_select(0, self.index))
+
+    def heads(self, pair: Pair) -> Pair:
+        if self.is_valid is None:
+            return self.rows(pair[0]), self.rows(pair[1])
+        return self.rows(pair[0]), stored(pair[1], pair[1].index_select(0, self.index).where(self.is_valid, torch.nan))
