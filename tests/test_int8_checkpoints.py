@@ -178,3 +178,64 @@ def test_a_hook_may_mend_an_entry_of_a_quantised_model(place):
     model.get_submodule(place).register_load_state_dict_pre_hook(transpose)
     model.load_state_dict(source.state_dict() | {"2.0.weight": source[2][0].weight.T})
     assert_same(model.state_dict(), quantize_int8(source).state_dict())
+
+
+def assert_refused(model, state, message, **options):
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=message):
+        model.load_state_dict(state, **options)
+    assert_same(model.state_dict(), before)
+
+
+def twins(how=None):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    if how == "module":
+        model[1] = model[0]
+    elif how:
+        setattr(model[1], how, getattr(model[0], how))
+    return model
+
+
+@pytest.mark.parametrize("stored", [lambda model: model, quantize_int8])
+@pytest.mark.parametrize("how", ["module", "weight", "bias"])
+def test_tied_layers_take_only_equal_values(how, stored):
+    model, source, different = quantize_int8(twins(how)), twins(how), stored(twins()).state_dict()
+    assert_refused(model, different, "left as it was, since 0.* and 1.* are tied")
+    model.load_state_dict(stored(copy.deepcopy(source)).state_dict())
+    assert_same(model.state_dict(), quantize_int8(source).state_dict())
+    with pytest.raises(RuntimeError, match="is tied to 0"):  # in a container that quantize_int8 never saw
+        nn.Sequential(*model).load_state_dict(different)
+    if how == "module":
+        assert_refused(model, different, "are tied", assign=True)
+    else:
+        model.load_state_dict(different, assign=True)
+        assert torch.equal(model[0].bias, different["0.bias"])
+
+
+def test_a_tied_weight_does_not_load_without_its_twins_scales():
+    model = quantize_int8(twins("weight"))
+    model[1].weight_scale = model[1].weight_scale.clone()  # as a move to another device leaves them
+    assert_refused(model, {"0.weight": torch.ones(4, 4)}, "would keep its old scales", strict=False)
+
+
+def test_values_beyond_the_models_dtypes_are_refused():
+    model, large = quantize_int8(two_layers().half()), torch.full((4,), 1e6)
+    for key in ("0.weight", "1.bias"):
+        assert_refused(model, two_layers().state_dict() | {key: large}, "beyond the range of torch.float16")
+    assert_refused(model[1], {"bias": large}, "beyond the range", strict=False)
+    assert_refused(model[1], model[1].state_dict() | {"weight_scale": large.double() * 1e40}, "finite in float32")
+    model[1].load_state_dict({"bias": large}, strict=False, assign=True)
+
+    source = two_layers().double()
+    source[1].bias.data[0] = 1e300  # which the layer would add in float32
+    for quantize in (quantize_int8, lambda model: Int8Linear.from_float(model[1])):
+        with pytest.raises(ValueError, match=r"bias does not fit.*float32"):
+            quantize(source)
+
+
+def test_a_checkpoint_of_the_models_own_layers_in_another_order():
+    model = quantize_int8(twins())
+    state = nn.Sequential(model[1], model[0]).state_dict()
+    expected = copy.deepcopy(state)
+    model.load_state_dict(state)
+    assert_same(model.state_dict(), expected)

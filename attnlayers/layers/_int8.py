@@ -7,18 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, integer, real
+from .._torch_private_modules import weight_scale_and_bias
 from ..kernels.int8.operators import int8_linear
 from ..kernels.int8.portable import check_in_features
 from ._arguments import flag
-from ._int8_weights import (
-    FLOAT_DTYPES,
-    float_weight,
-    is_conv1d,
-    is_linear,
-    quantized,
-    translate_checkpoint,
-    why_not_plain,
-)
+from ._int8_loading import translate_checkpoint
+from ._int8_weights import FLOAT_DTYPES, check_bias, float_weight, is_conv1d, is_linear, quantized, why_not_plain
 
 Outliers = Literal["token", "column"]
 
@@ -95,11 +89,12 @@ class Int8Linear(nn.Module):
                 f"this {type(linear).__name__} cannot be quantised, since {reason}; "
                 "if only its weight and bias matter, load them into a new Int8Linear"
             )
-        weight, bias = float_weight(linear), linear._parameters["bias"]
+        weight, bias = float_weight(linear), linear.bias
         layer = cls(weight.shape[1], weight.shape[0], False, threshold=threshold, outliers=outliers, device="meta")
         values, layer.weight_scale = quantized(weight)
         layer.weight = nn.Parameter(values, requires_grad=False)
-        if bias is not None:
+        if isinstance(bias, Tensor):
+            check_bias(bias, bias.dtype)
             layer.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         layer._replaces_conv1d = is_conv1d(linear)
         return layer.train(linear.training)
@@ -133,7 +128,7 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., in_features) to (..., out_features)."""
-        weight, scale, bias = self._tensors()
+        weight, scale, bias = weight_scale_and_bias(self)
         if scale.dtype is torch.float64:  # in compare_backends' widened copy
             scale = scale.float()
         device_type = _check_operands(x, weight, scale, bias)
@@ -150,12 +145,6 @@ class Int8Linear(nn.Module):
             out = int8_linear(x.flatten(0, -2) if dims > 2 else x[None], weight, scale, bias, threshold, by_column)
             out = out.view(*x.shape[:-1], weight.shape[0])
         return out.double() if is_double else out
-
-    def _tensors(self) -> tuple[Any, Any, Any]:
-        try:  # Module.__getattr__ would be a sixth of a call's host time
-            return self._parameters["weight"], self._buffers["weight_scale"], self._parameters["bias"]
-        except KeyError:  # DataParallel's replicas and parametrisations keep them elsewhere
-            return self.weight, self.weight_scale, self.bias
 
     def extra_repr(self) -> str:
         return (

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe
+from .._torch_private_modules import is_assigning, load_pre_hooks, loads_like, share_call_hooks
 from ._arguments import flag
 from ._int8 import Int8Linear, Outliers, checked_outliers, checked_threshold
+from ._int8_loading import check_model
 from ._int8_peft import forbid_merging, is_adapter, trained_modules
 from ._int8_readers import weight_readers
-from ._int8_weights import checked_entries, float_weight, is_linear, why_not_plain
+from ._int8_weights import float_weight, is_linear, why_not_plain
+from ._lossless import place, unaliased
 
 Model = TypeVar("Model", bound=nn.Module)
 _Names = list[str]  # of one layer, which may sit in several places
@@ -62,7 +65,7 @@ def quantize_int8(
             model.get_submodule(parent).register_module(child, layer)
         layer.to(device)
     _close_float_paths(model)
-    if _check_before_loading not in _load_hooks(model):
+    if _check_before_loading not in load_pre_hooks(model):
         model.register_load_state_dict_pre_hook(_check_before_loading)
     return model
 
@@ -146,10 +149,10 @@ def _staged(
 
 
 def _adopt_hooks_and_attributes(layer: Int8Linear, linear: nn.Module) -> None:
+    share_call_hooks(linear, layer)
     for name, value in vars(linear).items():
-        is_call_hook = name.startswith(("_forward_", "_backward_")) or name == "_is_full_backward_hook"
-        if is_call_hook or not (name.startswith("_") or hasattr(layer, name)):
-            vars(layer)[name] = value  # the same dicts, so that the hooks' handles still remove them
+        if not (name.startswith("_") or hasattr(layer, name)):
+            vars(layer)[name] = value
 
 
 def _close_float_paths(model: nn.Module) -> None:
@@ -163,26 +166,35 @@ def _close_float_paths(model: nn.Module) -> None:
             forbid_merging(module)
 
 
-def _check_before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     """torch loads layer by layer, so a bad entry that it met on the way would leave a mixture of two models."""
-    loads_as_usual = type(module)._load_from_state_dict in (
-        nn.Module._load_from_state_dict,
-        Int8Linear._load_from_state_dict,
-    )
-    if not loads_as_usual or any(hook is not _check_before_loading for hook in _load_hooks(module)):
-        return  # the entries may yet be rewritten
-    if isinstance(module, Int8Linear):
-        try:
-            checked_entries(module, state, prefix)
-        except ValueError as error:
-            raise RuntimeError(f"the model was left as it was, since {prefix[:-1]} cannot load: {error}") from None
-    for name, child in module._modules.items():  # named_children() gives a shared layer only once
-        if child is not None:
-            _check_before_loading(child, state, f"{prefix}{name}.")
-
-
-def _load_hooks(module: nn.Module) -> list[Any]:
-    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    int8_layers: dict[str, Int8Linear] = {}
+    others: dict[str, nn.Module] = {}
+    rewriting: tuple[str, ...] = ()  # the modules that may yet change their entries, and those of all inside them
+    for name, module in model.named_modules(remove_duplicate=False):
+        path = f"{prefix}{name}." if name else prefix
+        if path.startswith(rewriting):
+            continue
+        has_hooks = any(hook is not _check_before_loading for hook in load_pre_hooks(module))
+        if has_hooks or not (loads_like(module, nn.Module) or loads_like(module, Int8Linear)):
+            rewriting += (path,)
+        elif isinstance(module, Int8Linear):
+            int8_layers[path] = module
+        else:
+            others[path] = module
+    try:
+        check_model(int8_layers, others, state, is_assigning(metadata))
+    except ValueError as error:
+        raise RuntimeError(f"the model was left as it was, since {error}") from None
+    if not is_assigning(metadata):
+        # An entry that is its own target can stay, so that loading a model's own state_dict takes no memory.
+        members = (model.named_parameters, model.named_buffers)
+        own = {prefix + name: place(tensor) for named in members for name, tensor in named(remove_duplicate=False)}
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        moving = {
+            key: value for key, value in tensors.items() if key.startswith(rewriting) or place(value) != own.get(key)
+        }
+        state.update(unaliased(moving, model))
 
 
 def _holds_int8(model: nn.Module) -> bool:

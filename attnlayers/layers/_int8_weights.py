@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, is_overridden
+from .._torch_private_modules import has_checkpoint_hooks
 from ..kernels.int8.portable import quantize_rows, row_slices
+from ._lossless import overflow
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_CHECKPOINT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
 
 def is_conv1d(module: Any) -> bool:
@@ -30,11 +31,13 @@ def why_not_plain(linear: Any) -> str | None:
     """What an `Int8Linear` in this layer's place would lose, if anything."""
     if is_overridden(linear, nn.Linear if isinstance(linear, nn.Linear) else type(linear), "forward"):
         return "it has a forward of its own"
-    if linear._parameters.keys() != {"weight", "bias"} or linear._buffers or linear._modules:
+    names = {name for name, _ in linear.named_parameters(recurse=False, remove_duplicate=False)}
+    expected = {"weight"} if getattr(linear, "bias", False) is None else {"weight", "bias"}
+    if names != expected or [*linear.buffers(), *linear.children()]:
         return "it holds more than a weight and a bias"
     if type(linear.weight) is not nn.Parameter or linear.weight.dtype not in FLOAT_DTYPES or linear.weight.is_sparse:
         return "its weight is not a plain float parameter"
-    if any(getattr(linear, hooks) for hooks in _CHECKPOINT_HOOKS):
+    if has_checkpoint_hooks(linear):
         return "it has state_dict hooks"
     return None
 
@@ -50,24 +53,22 @@ def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     return values, scale
 
 
-def translate_checkpoint(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Rewrites a layer's entries in its own format, or raises ValueError if any of them could not be loaded."""
-    if not (found := checked_entries(layer, state, prefix)):
-        return
-    weight = found.pop("weight")
+def own_format(found: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What `checked_entries` found, as an `Int8Linear` keeps it."""
+    if "weight" not in found:
+        return found
+    weight = found["weight"]
     if weight.is_floating_point():
         weight, scale = quantized(weight)
     else:
-        name, scale = found.popitem()
-        scale = scale.detach().to(weight.device, torch.float32)
-        scale = scale / 127 if name == "SCB" else scale  # SCB is each row's absmax
-    state.pop(prefix + "SCB", None)
-    state.pop(prefix + "weight_format", None)
-    state.update({prefix + "weight": weight.contiguous(), prefix + "weight_scale": scale.contiguous()})
+        scale = found["SCB" if "SCB" in found else "weight_scale"].detach().to(weight.device, torch.float32)
+        scale = scale / 127 if "SCB" in found else scale  # SCB is each row's absmax
+    bias = {"bias": found["bias"]} if "bias" in found else {}
+    return {"weight": weight.contiguous(), "weight_scale": scale.contiguous(), **bias}
 
 
-def checked_entries(layer: Any, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
-    """The layer's (out, in) weight and its scale, as far as `state` has them. Raises ValueError if they are bad."""
+def checked_entries(layer: Any, state: dict[str, Any], prefix: str, assigns: bool) -> dict[str, Tensor]:
+    """The layer's (out, in) weight, scale and bias, as far as `state` has them. Raises ValueError if they are bad."""
     names = ("weight", "weight_scale", "SCB", "weight_format", "bias")
     found = {name: state[prefix + name] for name in names if prefix + name in state}
     layout = found.pop("weight_format", 0)
@@ -75,11 +76,14 @@ def checked_entries(layer: Any, state: dict[str, Any], prefix: str) -> dict[str,
         raise ValueError(f"weight_format must be 0, bitsandbytes' row-major layout, got {layout}")
     for name, tensor in found.items():
         _check_entry(layer, name, tensor)
-    found.pop("bias", None)
-    if not found:
+    if layer.bias is None:
+        found.pop("bias", None)  # which torch reports
+    elif "bias" in found:
+        check_bias(found["bias"], found["bias"].dtype if assigns else layer.bias.dtype)
+    if found.keys() <= {"bias"}:
         return found
 
-    weight, scales = found.get("weight"), [name for name in found if name != "weight"]
+    weight, scales = found.get("weight"), [name for name in found if name not in ("weight", "bias")]
     if weight is None or len(scales) != (0 if weight.is_floating_point() else 1):
         raise ValueError(
             "one state_dict must hold a float weight alone, or an int8 weight with either weight_scale or SCB; got "
@@ -91,6 +95,12 @@ def checked_entries(layer: Any, state: dict[str, Any], prefix: str) -> dict[str,
         weight = found["weight"] = weight.detach().T if layer._replaces_conv1d else weight.detach()
         _check_finite("weight", weight.amax(1).maximum(-weight.amin(1)).float())  # abs() would copy the weight
     return found
+
+
+def check_bias(bias: Tensor, dtype: torch.dtype) -> None:
+    """A float64 layer computes in float32."""
+    if reason := overflow(bias, torch.float32 if dtype == torch.float64 else dtype):
+        raise ValueError(f"bias does not fit: {reason}")
 
 
 def _check_entry(layer: Any, name: str, tensor: Any) -> None:
