@@ -38,6 +38,8 @@ def convert(model: Model, backend: str = "auto") -> Model:
         family.apply(modules)
         family.adjust_surroundings(model)
     set_backend(model, backend)
+    for family in _FAMILIES:
+        family.add_hooks(model)
     return model
 
 

@@ -28,6 +28,9 @@ class Family(abc.ABC):
     def adjust_surroundings(self, model: nn.Module) -> None:  # noqa: B027
         """After `apply`, changes what else in the model would lead around the converted modules."""
 
+    def add_hooks(self, model: nn.Module) -> None:  # noqa: B027
+        """Adds those that are missing, at the end of every `convert`: the attention may have been converted before."""
+
 
 class Converted(nn.Module):
     """Base of the mixins that `adopt` puts in front of another library's class. Their `__init__` never runs."""

@@ -95,10 +95,11 @@ class TorchAttention(Converted, Switchable, _Original):
         return out, weights if is_batched else weights[0]
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if self._qkv_same_embed_dim and query is key and key is value:
+        is_packed = self.kdim == self.vdim == self.embed_dim
+        if is_packed and query is key and key is value:
             return F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        weights = self.in_proj_weight.chunk(3) if self._qkv_same_embed_dim else separate
+        weights = self.in_proj_weight.chunk(3) if is_packed else separate
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return tuple(F.linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True))
 
@@ -165,4 +166,4 @@ def _key_padding(mask: Tensor) -> tuple[LoweredMask, Tensor | None]:
     lowered = lower_key_padding(~hidden)
     if can_read(mask) and not mask.requires_grad and (hidden | (mask == 0)).all():
         return lowered, None
-    return lowered._replace(dense=None), mask[:, None, None]
+    return LoweredMask(keys=lowered.keys), mask[:, None, None]

@@ -10,6 +10,7 @@ from types import CodeType
 from torch import nn
 
 from ._family import Family, adopt, library_class
+from ._transformers_positions import forget_positions, note_positions
 
 FOREIGN_ARGUMENTS = {
     "indices": "its own choice of keys for each query",
@@ -19,6 +20,7 @@ FOREIGN_ARGUMENTS = {
 }
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_HOOKED = "_attnlayers_hooked"
 _ATTENDS = {"softmax", "Softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
 
@@ -44,7 +46,7 @@ class Transformers(Family):
             adopt(module, Routed)
 
     def adjust_surroundings(self, model: nn.Module) -> None:
-        from ._transformers_attention import route, stay_routed
+        from ._transformers_attention import route
 
         # The configs name the attention implementation. They are copied, since other models may share them.
         copies: dict[int, object] = {}
@@ -54,10 +56,30 @@ class Transformers(Family):
             attributes[name] = copy.deepcopy(attributes[name], copies)
         for attributes, name in held:
             route(attributes[name])
+
+    def add_hooks(self, model: nn.Module) -> None:
         for module in model.modules():
-            is_whisper = library_class(module, "transformers", "WhisperEncoder", "WhisperDecoder")
-            if is_whisper and stay_routed not in module._forward_pre_hooks.values():
-                module.register_forward_pre_hook(stay_routed, with_kwargs=True)
+            if _is_config(vars(module).get("config")) and _HOOKED not in vars(module):
+                _add_hooks(module)
+
+
+def _add_hooks(module: nn.Module) -> None:
+    cls: type = type(module)
+    is_whisper = library_class(module, "transformers", "WhisperEncoder", "WhisperDecoder")
+    builds_masks = any(re.fullmatch(r"create_\w+_mask", word) for word in _words(cls))
+    if not is_whisper and not builds_masks:
+        return
+    from ._transformers_attention import is_routed, stay_routed
+
+    if not is_routed(module.config):
+        return
+    vars(module)[_HOOKED] = True
+    if is_whisper:
+        module.register_forward_pre_hook(stay_routed, with_kwargs=True)
+    names = tuple(inspect.signature(type(module).forward).parameters)[1:]
+    if "position_ids" in names:
+        module.register_forward_pre_hook(functools.partial(note_positions, names), with_kwargs=True)
+        module.register_forward_hook(forget_positions, always_call=True)
 
 
 def _is_config(value: object) -> bool:

@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.utils import output_capturing
 
 from ..backends import UnsupportedError
@@ -12,10 +12,14 @@ from ..backends._registry import check_backend_name
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
 from ..masks import Causal, Mask, Packed
+from ..masks._cropped import Lowered
+from ..masks._lowered import Extent, LoweredMask
 from ._biases import summed_biases
 from ._family import Converted
 from ._transformers import FOREIGN_ARGUMENTS
+from ._transformers_lowering import Request, lower_late
 from ._transformers_masks import ModelMask, build_bool_mask, build_mask
+from ._transformers_positions import is_one_row, may_attend_across
 
 # Some models compute with their mask, and get it right only in the form that their former implementation gave it.
 _AFTER_EAGER, _AFTER_OTHERS = "attnlayers:additive_masks", "attnlayers"
@@ -41,6 +45,10 @@ class Routed(Converted, Switchable):
         route(self.config)
 
 
+def is_routed(config: Any) -> bool:
+    return config._attn_implementation in (_AFTER_EAGER, _AFTER_OTHERS)
+
+
 def route(config: Any) -> None:
     was_eager = config._attn_implementation in ("eager", None, _AFTER_EAGER)
     config._attn_implementation_internal = _AFTER_EAGER if was_eager else _AFTER_OTHERS
@@ -64,6 +72,7 @@ def attend(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     output_attentions: bool | None = False,
+    position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The (B, Tq, H, D) output, and the weights if they are wanted."""
@@ -84,6 +93,8 @@ def attend(
     if cu_seq_lens_q is not None:
         packed = Packed(cu_seq_lens_q, cu_seq_lens_k)
         mask = packed if mask is None else packed & mask
+    elif position_ids is not None and query.shape[2] > 1:
+        mask = _with_sequences_apart(mask, attention_mask, position_ids, module, query, key)
 
     layer = module if isinstance(module, Routed) else _UNCONVERTED
     out = layer._attention(
@@ -100,6 +111,30 @@ def attend(
     if output_attentions or "attentions" in (_RECORDED.get() or ()):
         weights = _attention_weights(query, key, mask, bias, scaling, softcap, s_aux)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _with_sequences_apart(mask: Any, given: Any, position_ids: Tensor, module: Any, query: Tensor, key: Tensor) -> Any:
+    """For a mask that was built without the positions: ahead of the model, or by a module that does not have them.
+
+    A tensor in its place is the caller's last word.
+    """
+    batch, _, q_len, _ = query.shape
+    if isinstance(given, ModelMask):
+        if given.unsplit is None or given.shape != (batch, 1, q_len, key.shape[2]):
+            return mask
+        is_causal = given.is_causal
+    elif given is None and batch == 1 and (mask is not None or key.shape[2] == q_len):
+        is_causal = mask is not None
+    else:
+        return mask
+    if not is_one_row(position_ids, q_len) or (not is_causal and may_attend_across(module)):
+        return mask
+    if given is not None:
+        apart = given.apart(position_ids, module)
+        return apart & mask if isinstance(mask, Tensor) else apart
+    function = masking_utils.causal_mask_function if is_causal else masking_utils.bidirectional_mask_function
+    request = Request(Extent(1, None, q_len, key.shape[2], query.device), function)
+    return Lowered(lower_late(request, LoweredMask(), position_ids))
 
 
 def _mask_or_bias(mask: Tensor) -> tuple[Mask | Tensor | None, Tensor | None]:
