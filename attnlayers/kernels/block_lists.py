@@ -39,6 +39,13 @@ def ceil_div(length: int, size: int) -> int:
     return (length + size - 1) // size
 
 
+def capped_size(block_size: int, length: int) -> int:
+    """A size that cuts `length` tokens into the same blocks, and that tensors can be shaped by."""
+    if block_size <= length:
+        return block_size
+    return length if length > 0 else 1
+
+
 def listed_size(block_size: int) -> int:
     return block_size if block_size % GRAIN == 0 else GRAIN
 

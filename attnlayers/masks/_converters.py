@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from einops import reduce
 from torch import Tensor
 
 from .._checks import describe, integer
-from ..kernels.block_lists import ceil_div
+from ..kernels.block_lists import capped_size, ceil_div
 
 _NO_BLOCK = 65535  # fills up the rows of the sabi format
 _SCORES_AT_ONCE = 2**22
@@ -58,32 +59,32 @@ def layout_from_block_mask(block_mask: Any) -> Tensor:
         return layout[(None,) * (4 - layout.dim())][:, :, :query_blocks]
 
     layout = listed(block_mask.kv_num_blocks, block_mask.kv_indices)
-    rows, columns = block_mask.BLOCK_SIZE
+    rows, columns = map(capped_size, block_mask.BLOCK_SIZE, block_mask.seq_lengths)
     for blocks in layout.nonzero().split(max(1, _SCORES_AT_ONCE // (rows * columns))):
         if blocks.numel():
-            layout[blocks.unbind(1)] = _is_shown(block_mask, blocks)
+            layout[blocks.unbind(1)] = _is_shown(block_mask, blocks, rows, columns)
     if block_mask.full_kv_num_blocks is None or block_mask.full_kv_indices is None:
         return layout
     return layout | listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
 
 
-def _is_shown(block_mask: Any, blocks: Tensor) -> Tensor:
+def _is_shown(block_mask: Any, blocks: Tensor, rows: int, columns: int) -> Tensor:
     """Whether `mask_mod` shows each of the (n, 4) blocks that FlexAttention lists as partial, such as the last ones."""
     from torch.nn.attention.flex_attention import create_mask
 
-    (q_len, k_len), (rows, columns) = block_mask.seq_lengths, block_mask.BLOCK_SIZE
+    q_len, k_len = block_mask.seq_lengths
     sample, head, block_row, block_column = blocks.unbind(1)
 
     def within_block(n: Tensor, _: Tensor, i: Tensor, j: Tensor) -> Tensor:
         row, column = block_row[n] * rows + i, block_column[n] * columns + j
         return block_mask.mask_mod(sample[n], head[n], row.clamp(max=q_len - 1), column.clamp(max=k_len - 1))
 
-    visible = create_mask(within_block, blocks.shape[0], 1, rows, columns, blocks.device).flatten(1)
-    is_shown = visible.all(1)
-    if (split := blocks[visible.any(1) & ~is_shown]).shape[0]:
+    visible = create_mask(within_block, blocks.shape[0], 1, rows, columns, blocks.device)
+    is_shown, is_touched = (reduce(visible, "block 1 row column -> block", how) for how in ("all", "any"))
+    if (split := blocks[is_touched & ~is_shown]).shape[0]:
         raise ValueError(
-            f"block_mask must show or hide whole blocks of {(rows, columns)}, but its mask_mod splits the block at "
-            f"{split[0].tolist()}; build it from the block pattern alone, and join the rest with &, as in "
+            f"block_mask must show or hide whole blocks of {block_mask.BLOCK_SIZE}, but its mask_mod splits the "
+            f"block at {split[0].tolist()}; build it from the block pattern alone, and join the rest with &, as in "
             "BlockSparse.from_block_mask(block_mask) & Causal()"
         )
     return is_shown

@@ -55,15 +55,19 @@ _CACHE = _Cache()
 
 
 def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
-    """The blocks that all of the layouts show, on the extent's device."""
+    """The blocks that all of the layouts show, on the extent's device.
+
+    No block is longer than the length, rounded up to `GRAIN`.
+    """
     for layout in layouts:
         layout.check_fits(extent)
+    rows = _common_size([layout.rows for layout in layouts if layout.visible.shape[2] > 1], extent.q_len)
+    columns = _common_size([layout.columns for layout in layouts if layout.visible.shape[3] > 1], extent.k_len)
     first = layouts[0]
-    if len(layouts) == 1 and first.listed is not None and first.visible.device == extent.device:
-        return first.listed
-    rows, columns = first.rows, first.columns
-    for layout in layouts[1:]:
-        rows, columns = _gcd(rows, layout.rows), _gcd(columns, layout.columns)
+    if len(layouts) == 1 and (listed := first.listed) is not None and first.visible.device == extent.device:
+        if first.visible.shape[2] > 1 and first.visible.shape[3] > 1:
+            return listed
+        return Blocks(listed.layout, rows, columns, listed.by_query, listed.by_key)
     if torch.compiler.is_compiling():
         return _merged(layouts, rows, columns, extent)
 
@@ -71,7 +75,8 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
     for layout in layouts:
         cache = cache.joined.get(layout) or cache.joined.setdefault(layout, _Cache())
     sides = ((extent.q_len, rows), (extent.k_len, columns))
-    key = (extent.device, *((ceil_div(length, size), ceil_div(length, listed_size(size))) for length, size in sides))
+    counts = [(ceil_div(length, size), ceil_div(length, listed_size(size))) for length, size in sides]
+    key = (extent.device, rows, columns, *counts)
     if (kept := cache.blocks.get(key)) is not None:
         kept[1].to_current_stream()
         return kept[0]
@@ -82,9 +87,15 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
     return blocks
 
 
-def _gcd(first: int, second: int) -> int:
-    # With dynamic shapes even a block size is symbolic, until `index` fixes it.
-    return math.gcd(operator.index(first), operator.index(second))
+def _common_size(sizes: list[int], length: int) -> int:
+    """The longest block that divides these, of the layouts that cut the length. A lone block's size says nothing."""
+    if not sizes:
+        return GRAIN * ceil_div(length, GRAIN) if length > 0 else GRAIN
+    common = sizes[0]
+    for size in sizes[1:]:
+        # With dynamic shapes even a block size is symbolic, until `index` fixes it.
+        common = math.gcd(operator.index(common), operator.index(size))
+    return common
 
 
 def _merged(layouts: Sequence[Layout], rows: int, columns: int, extent: Extent) -> Blocks:
@@ -94,7 +105,7 @@ def _merged(layouts: Sequence[Layout], rows: int, columns: int, extent: Extent) 
             (2, extent.q_len, layout.rows, rows),
             (3, extent.k_len, layout.columns, columns),
         ):
-            if size != fine:
+            if visible.shape[dim] > 1 and size != fine:
                 index = torch.arange(ceil_div(length, fine), device=extent.device) // (size // fine)
                 visible = visible.index_select(dim, index)
         return visible

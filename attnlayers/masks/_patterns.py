@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..kernels.block_lists import ceil_div
+from ..kernels.block_lists import capped_size, ceil_div
+
+_LONGEST = 2**61  # positions are int64, and a few of them are added up
+_MOST_BLOCKS = 2**36
 
 
 def local_global_random_layout(
@@ -17,7 +20,14 @@ def local_global_random_layout(
     generator: torch.Generator | None,
     device: torch.device | str | None,
 ) -> Tensor:
-    rows, columns = block_shape
+    longest = max(q_len, k_len)  # not each side's own length, since a query may stand before the first key
+    rows, columns = capped_size(block_shape[0], longest), capped_size(block_shape[1], longest)
+    count = num_heads * max(1, ceil_div(q_len, rows)) * max(1, ceil_div(k_len, columns))
+    if longest > _LONGEST or count > _MOST_BLOCKS:
+        raise ValueError(
+            f"the layout is too large: {num_heads} heads, {q_len} queries and {k_len} keys in blocks of {block_shape}"
+        )
+    local_blocks, global_blocks = min(local_blocks, 2 * longest), min(global_blocks, longest)
     row = torch.arange(ceil_div(q_len, rows), device=device)[:, None]
     column = torch.arange(ceil_div(k_len, columns), device=device)
     first = (row * rows + (k_len - q_len)) // columns

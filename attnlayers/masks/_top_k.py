@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._checks import describe
-from ..kernels.block_lists import ceil_div, coarsened
+from ..kernels.block_lists import capped_size, ceil_div, coarsened
 from ._base import Mask
 from ._lowered import Extent, LoweredMask
 from ._positions import positional_parts
@@ -14,7 +14,7 @@ from ._positions import positional_parts
 def top_k_layout(query: Tensor, key: Tensor, count: int, block_shape: tuple[int, int], mask: Mask | None) -> Tensor:
     _check_heads(query, key)
     (batch, heads, q_len, head_dim), key_heads, k_len = query.shape, key.shape[1], key.shape[2]
-    (rows, columns), device = block_shape, query.device
+    rows, columns, device = capped_size(block_shape[0], q_len), capped_size(block_shape[1], k_len), query.device
     lowered = LoweredMask() if mask is None else mask._lower(Extent(batch, heads, q_len, k_len, device))
     shape = (batch, heads, ceil_div(q_len, rows), ceil_div(k_len, columns))
     if query.numel() == 0 or key.numel() == 0:
