@@ -46,7 +46,8 @@ def relative_attention(
         table = (table * call.scale).to(dtype)
         if not need_weights and _takes_blocks(call):
             return attend_in_blocks(call, position_query, table, first_diagonal, backend), None
-        bias, mask = position_bias(position_query, table, first_diagonal, key.shape[2], call.bias), Lowered(call._mask)
+        bias = position_bias(position_query, table, first_diagonal, key.shape[2], call.bias, call._mask)
+        mask = Lowered(call._mask)
         out = attention(call.query, call.key, call.value, mask=mask, bias=bias, dropout_p=dropout_p, backend=backend)
         return out, _attention_weights(call.query, call.key, mask, bias) if need_weights else None
 

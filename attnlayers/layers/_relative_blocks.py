@@ -79,8 +79,8 @@ class _Block(NamedTuple):
     def attend(self, call: _Operands, parts: list[Any]) -> Tensor:
         query, key, value, position_query, table, bias = parts
         first_diagonal = call.first_diagonal + self.diagonals.start + self.rows.start - self.keys.start
-        bias = position_bias(position_query, table, first_diagonal, key.shape[2], bias)
         mask = cropped(call.mask(), self.rows, self.keys)
+        bias = position_bias(position_query, table, first_diagonal, key.shape[2], bias, mask.lowered)
         return attention(query, key, value, mask=mask, bias=bias, dropout_p=call.dropout_p, backend=call.backend)
 
 

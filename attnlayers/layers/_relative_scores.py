@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
+from ..kernels.bias_levels import row_levels
+from ..masks._lowered import LoweredMask
+
 _ALIGNMENT = 8  # cuBLAS's fast kernels need rows of whole 16-byte pieces
 
 
-def position_bias(query: Tensor, table: Tensor, first_diagonal: int, k_len: int, bias: Tensor | None) -> Tensor:
-    """(B, H, Tq, Tk): query[i] · table[j - i - first_diagonal], plus `bias`.
+def position_bias(
+    query: Tensor, table: Tensor, first_diagonal: int, k_len: int, bias: Tensor | None, mask: LoweredMask
+) -> Tensor:
+    """(B, H, Tq, Tk): query[i] · table[j - i - first_diagonal], plus `bias` less its level under `mask`.
 
     `query` is (B, H, Tq, D) and `table` (B or 1, n, H, D). Diagonals beyond the table get its nearest row.
     """
@@ -27,7 +32,11 @@ def position_bias(query: Tensor, table: Tensor, first_diagonal: int, k_len: int,
     if bias is None:
         return scores
     # The sum would no longer be `finfo.min`, which hides a key.
-    return scores + bias.masked_fill(bias <= torch.finfo(bias.dtype).min, -torch.inf)
+    bias = bias.masked_fill(bias <= torch.finfo(bias.dtype).min, -torch.inf)
+    bias = bias.to(torch.promote_types(bias.dtype, scores.dtype))
+    if k_len > 0:
+        bias = bias - row_levels(bias, mask.to_dense(q_len, k_len, query.device))
+    return scores + bias
 
 
 def _by_key(products: Tensor, k_len: int) -> Tensor:

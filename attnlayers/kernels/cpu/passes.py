@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .long_rows import product_over_keys
 from .plan import Step
 from .tiles import as_tiles, from_tiles
 from .weights import Operands, TiledCall
@@ -21,7 +22,8 @@ def forward(operands: Operands, return_lse: bool) -> tuple[Tensor, Tensor]:
         if (factors := call.dropout_factors(found.weights)) is not None:
             found.weights.mul_(factors)
         # The keys are done with, and their buffer is warm.
-        rows = torch.bmm(found.weights, call.scratch.gather("key", call.value, step.key_index, step.jobs.shape[0]))
+        value = call.scratch.gather("key", call.value, step.key_index, step.jobs.shape[0])
+        rows = product_over_keys(found.weights, value)
         if found.blind_rows is not None:
             rows.masked_fill_(found.blind_rows, 0)
         out.index_copy_(0, step.jobs, rows)
@@ -69,7 +71,7 @@ class _Backward:
             self._add_bias_gradient(self.d_bias, step, d_scores, found.sink_weight is not None)
         if found.cap_slope is not None:
             d_scores *= found.cap_slope
-        self.d_query.index_copy_(0, step.jobs, torch.bmm(d_scores, found.key))
+        self.d_query.index_copy_(0, step.jobs, product_over_keys(d_scores, found.key))
         self._add_product(self.d_key, key_index, d_scores, found.query)
 
     def _add_product(self, tiles: Tensor, key_index: Tensor, by_score: Tensor, by_row: Tensor) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .long_rows import softmax_in_place
 from .plan import Grid, Plan, Step, affordable_height, tile_shape
 from .tiles import Scratch, as_tiles, plane_index
 
@@ -79,7 +80,7 @@ class TiledCall:
 
         may_be_blind = shift is not None or hidden is not None
         peak = scores.amax(2, keepdim=True) if may_be_blind or with_lse or sinks is not None else None
-        weights = torch.softmax(scores, 2, out=scores)
+        weights = softmax_in_place(scores)
         blind_rows = lse = sink_weight = None
         if peak is not None and (is_blind := peak == -torch.inf).any():
             blind_rows = is_blind
