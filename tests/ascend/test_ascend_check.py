@@ -13,4 +13,4 @@ def test_every_trial_passes_but_softcap_is_refused(ascend_tools, vendor_calls):
                 _, outcome = _selfcheck.run_trial(case, dtype, backward, ["naive", "block_sparse"], torch.device("cpu"))
                 assert outcome.status == ("passed" if case.softcap is None else "refused"), (case.name, outcome)
     assert set(vendor_calls) == {"forward", "backward"}
-    assert len({kernel.name for kernel in device.launches}) == 3
+    assert len({kernel.name for kernel in device.launches}) == 4

@@ -164,7 +164,7 @@ def test_the_mask_may_change_before_backward():
 def test_jobs_beyond_one_launch(triton_device, monkeypatch):
     monkeypatch.setattr(launch, "JOBS_PER_LAUNCH", 5)
     check(training_call(float32, heads=3, q_len=130), [("Causal", {"offset": [0, -70]})])
-    assert len(triton_device.launches) == 3 + 5 + 3
+    assert len(triton_device.launches) == 3 + 2 * 5 + 3
 
 
 def revealing_call(dtype=float32):

@@ -80,7 +80,7 @@ def call(dtype=float16, **shape):
         (with_gradients(call(head_dim=64)), "backward"),
         (call(heads=3, key_heads=1), "per key head"),
         (call(heads=128, key_heads=1), "per key head"),
-        (call() | {"mask": build_mask([blocks([[1]], (128, 64))], "cpu")}, "key blocks"),
+        (call(k_len=100) | {"mask": build_mask([blocks([[1, 1]], (128, 64))], "cpu")}, "key blocks"),
         (call() | {"mask": Causal()}, "no mask but"),
         (call() | {"mask": Chunked(4)}, "no mask but"),
         (call() | {"mask": Padding([1, 2])}, "no mask but"),

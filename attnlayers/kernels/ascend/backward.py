@@ -1,6 +1,6 @@
 """The backward kernels. A program owns all that it writes, so there are no atomics and the result is repeatable.
 
-A weight is exp(score - Peak) · Share. The LSE alone would not do: beside a peak of -1e9, float32 loses log(total).
+A weight is exp(score - Peak) · Share. The LSE alone would not do: beside a large peak, float32 loses log(total).
 """
 
 import triton.language as tl
@@ -22,9 +22,9 @@ from .tiles import (
 def attention_query_gradient(
     Query: tl.tensor, Key: tl.tensor, Value: tl.tensor, RowStart: tl.tensor, RowEnd: tl.tensor,
     OutGrad: tl.tensor, Peak: tl.tensor, Share: tl.tensor, Shift: tl.tensor,
-    QueryGrad: tl.tensor, ScoreGrad: tl.tensor,
+    QueryGrad: tl.tensor, ScoreGrad: tl.tensor, RowSum: tl.tensor,
     Reach: tl.tensor, Counts: tl.tensor, Indices: tl.tensor,
-    Bias: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
+    Bias: tl.tensor, Level: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
     first_job: tl.int32, heads: tl.int32, group: tl.int32, q_len: tl.int32, k_len: tl.int32,
     list_samples: tl.int32, list_heads: tl.int32, list_rows: tl.int32, list_width: tl.int32,
     tiles_per_list: tl.int32, tiles_per_block: tl.int32,
@@ -57,7 +57,9 @@ def attention_query_gradient(
         bias_row = broadcast_row(sample, head, row, bias_samples, bias_heads, bias_rows)
         mask_row = broadcast_row(sample, head, row, mask_samples, mask_heads, mask_rows)
         query_seeds = tl.load(QuerySeeds + flat_row + rows)
+        level = tl.load(Level + flat_row + rows)
     query_grad = tl.zeros([TILE_Q, DIM], tl.float32)
+    row_sum = tl.zeros([TILE_Q], tl.float32)
 
     for step in range(first_step, end_step):
         column = tile_of_step(listed, step, tiles_per_block, is_real) * TILE_K
@@ -66,7 +68,7 @@ def attention_query_gradient(
         if EXTRAS:
             bias = plane_tile_at(Bias, bias_row, column % bias_width, bias_width, TILE_Q, TILE_K)
             mask = plane_tile_at(Mask, mask_row, column % mask_width, mask_width, TILE_Q, TILE_K)
-            scores = apply_planes(scores, bias, mask)
+            scores = apply_planes(scores, bias, mask, level)
         weights = tl.exp(hide_outside(scores, start, end, column) - peak[:, None]) * share[:, None]
         value = tl.load(tile_at(Value, first_key + column, TILE_K, DIM))
         weight_grad = tl.dot(out_grad, tl.trans(value))
@@ -74,12 +76,14 @@ def attention_query_gradient(
             key_seeds = tl.load(KeySeeds + ((job // tiles).to(tl.int64) * k_len + column) + tl.arange(0, TILE_K))
             weight_grad = tl.where(is_kept(query_seeds, key_seeds, drop_below), weight_grad * kept_scale, 0.0)
         score_grad = weights * (weight_grad - shift[:, None])
+        row_sum += tl.sum(score_grad, 1)
         if EXTRAS:  # noqa: SIM102, since only this one is decided at compile time
             if wants_score_grad != 0:
                 tl.store(plane_tile_at(ScoreGrad, flat_row, column, k_len, TILE_Q, TILE_K), score_grad)
         query_grad += tl.dot(score_grad.to(key.dtype), key)
 
     tl.store(tile_at(QueryGrad, flat_row, TILE_Q, DIM), (query_grad * scale).to(QueryGrad.dtype.element_ty))
+    tl.store(RowSum + flat_row + rows, row_sum)
 
 
 @kernel
@@ -88,7 +92,7 @@ def attention_key_gradients(
     OutGrad: tl.tensor, Peak: tl.tensor, Share: tl.tensor, Shift: tl.tensor,
     KeyGrad: tl.tensor, ValueGrad: tl.tensor,
     Reach: tl.tensor, Counts: tl.tensor, Indices: tl.tensor,
-    Bias: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
+    Bias: tl.tensor, Level: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
     first_job: tl.int32, heads: tl.int32, group: tl.int32, q_len: tl.int32, k_len: tl.int32,
     list_samples: tl.int32, list_heads: tl.int32, list_rows: tl.int32, list_width: tl.int32,
     tiles_per_list: tl.int32, tiles_per_block: tl.int32,
@@ -128,7 +132,7 @@ def attention_key_gradients(
             mask_row = broadcast_row(sample, head, row, mask_samples, mask_heads, mask_rows)
             bias = plane_tile_at(Bias, bias_row, column % bias_width, bias_width, TILE_Q, TILE_K)
             mask = plane_tile_at(Mask, mask_row, column % mask_width, mask_width, TILE_Q, TILE_K)
-            scores = apply_planes(scores, bias, mask)
+            scores = apply_planes(scores, bias, mask, tl.load(Level + flat_row + rows))
         start = tl.load(RowStart + (sample.to(tl.int64) * q_len + row) + rows)
         end = tl.load(RowEnd + (sample.to(tl.int64) * q_len + row) + rows) * is_real.to(tl.float32)
         scores = hide_outside(scores, start, end, column)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-Stage = Literal["forward", "query_gradient", "key_gradients"]
+Stage = Literal["bias_levels", "forward", "query_gradient", "key_gradients"]
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DIMS = (64, 128, 256)

@@ -20,7 +20,7 @@ def attention_forward(
     Query: tl.tensor, Key: tl.tensor, Value: tl.tensor, RowStart: tl.tensor, RowEnd: tl.tensor,
     Sinks: tl.tensor, Out: tl.tensor, Peak: tl.tensor, Total: tl.tensor,
     Reach: tl.tensor, Counts: tl.tensor, Indices: tl.tensor,
-    Bias: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
+    Bias: tl.tensor, Level: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
     first_job: tl.int32, heads: tl.int32, group: tl.int32, q_len: tl.int32, k_len: tl.int32,
     list_samples: tl.int32, list_heads: tl.int32, list_rows: tl.int32, list_width: tl.int32,
     tiles_per_list: tl.int32, tiles_per_block: tl.int32,
@@ -45,11 +45,13 @@ def attention_forward(
     query = tl.load(tile_at(Query, flat_row, TILE_Q, DIM))
     start = tl.load(RowStart + (sample.to(tl.int64) * q_len + row) + rows)
     end = tl.load(RowEnd + (sample.to(tl.int64) * q_len + row) + rows) * is_real.to(tl.float32)
+    sink = tl.load(Sinks + head * TILE_Q + rows)
     if EXTRAS:
         bias_row = broadcast_row(sample, head, row, bias_samples, bias_heads, bias_rows)
         mask_row = broadcast_row(sample, head, row, mask_samples, mask_heads, mask_rows)
         query_seeds = tl.load(QuerySeeds + flat_row + rows)
-    sink = tl.load(Sinks + head * TILE_Q + rows)
+        level = tl.load(Level + flat_row + rows)
+        sink -= level
     peak = tl.maximum(sink, -3.4028234663852886e38)  # finite, so that a hidden score minus the peak is no NaN
     total = tl.exp(sink - peak)
     out = tl.zeros([TILE_Q, DIM], tl.float32)
@@ -61,7 +63,7 @@ def attention_forward(
         if EXTRAS:
             bias = plane_tile_at(Bias, bias_row, column % bias_width, bias_width, TILE_Q, TILE_K)
             mask = plane_tile_at(Mask, mask_row, column % mask_width, mask_width, TILE_Q, TILE_K)
-            scores = apply_planes(scores, bias, mask)
+            scores = apply_planes(scores, bias, mask, level)
         scores = hide_outside(scores, start, end, column)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         terms = tl.exp(scores - new_peak[:, None])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..bias_levels import row_levels
 from ..block_lists import GRAIN
 from .configurations import Configuration, Stage, padded_dim
 from .operands import bias_plane, key_reach, mask_plane, padded_matrix, padded_vector, transposed_reach
@@ -24,7 +25,7 @@ class Lists(NamedTuple):
 
 
 class Problem:
-    """The arguments that all three kernels take."""
+    """The arguments that the kernels take."""
 
     def __init__(
         self,
@@ -66,6 +67,15 @@ class Problem:
             "kept_scale": 1 / (1 - dropout_p),
         }
 
+    def find_levels(self, has_bias: bool, sinks: Tensor | None, lists: Lists) -> Tensor:
+        """(B, H, padded Tq): what the kernels subtract from each row's bias and sink. Comes before any other launch."""
+        level = self.query.new_zeros(self.query.shape[:3], dtype=torch.float32)
+        if has_bias:
+            self.launch("bias_levels", lists, Level=level)
+            level = row_levels(level[..., None], None, None if sinks is None else sinks[:, None, None]).squeeze(3)
+        self.arguments["Level"] = level
+        return level
+
     def tile(self, stage: Stage) -> tuple[int, int]:
         return Configuration(stage, self.query.dtype, self.dim, self.extras).tile
 
@@ -80,6 +90,7 @@ class Problem:
         arguments = self.arguments | schedule | own_arguments | constants
         jobs = self.query.shape[0] * self.query.shape[1] * schedule["Reach"].shape[1]
         kernel = _kernel(stage)
+        arguments = {name: value for name, value in arguments.items() if name in kernel.arg_names}
         with torch.accelerator.device_index(self.query.device.index):
             for first_job in range(0, jobs, JOBS_PER_LAUNCH):
                 kernel[(min(JOBS_PER_LAUNCH, jobs - first_job),)](first_job=first_job, **arguments)
@@ -111,8 +122,10 @@ def _sizes(name: str, tensor: Tensor) -> dict[str, int]:
 def _kernel(stage: Stage) -> Any:
     from .backward import attention_key_gradients, attention_query_gradient  # they import Triton
     from .forward import attention_forward
+    from .levels import bias_levels
 
     kernels = {
+        "bias_levels": bias_levels,
         "forward": attention_forward,
         "query_gradient": attention_query_gradient,
         "key_gradients": attention_key_gradients,

@@ -28,9 +28,12 @@ class _Inputs(NamedTuple):
     scale: float
     dropout_p: float
 
-    def problem(self, seeds: Tensor) -> Problem:
+    def problem(self, seeds: Tensor) -> tuple[Problem, Tensor]:
+        """And the level of each row's bias, which its peak is counted from."""
         scores = (self.query, self.key, self.value, self.bias, self.mask, self.row_start, self.row_end)
-        return Problem(*scores, seeds, self.scale, self.dropout_p)
+        problem = Problem(*scores, seeds, self.scale, self.dropout_p)
+        level = problem.find_levels(self.bias is not None, self.sinks, self.by_query())
+        return problem, level[..., : self.query.shape[2]].contiguous()
 
     def by_query(self) -> Lists:
         return Lists(self.counts_by_query, self.indices_by_query, self.block_rows, self.block_columns)
@@ -89,14 +92,14 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     seeds = query.new_zeros(_seeds_shape(inputs), dtype=torch.int32)
     if inputs.dropout_p:
         seeds.random_(-(2**31), 2**31 - 1)
-    problem = inputs.problem(seeds)
+    problem, level = inputs.problem(seeds)
     sinks = query.new_full((heads,), -torch.inf, dtype=torch.float32) if sinks is None else sinks
     sinks = sinks[:, None].repeat(1, problem.tile("forward")[0])  # a scalar would be slow to spread on the chip
     out = query.new_empty(problem.query.shape)
     peak, total = (query.new_empty(out.shape[:3], dtype=torch.float32) for _ in range(2))
     problem.launch("forward", inputs.by_query(), Sinks=sinks, Out=out, Peak=peak, Total=total)
     peak, total = peak[..., :q_len].contiguous(), total[..., :q_len].contiguous()
-    return _cropped(out, q_len, inputs.value.shape[3]), peak + total.log(), peak, total, seeds
+    return _cropped(out, q_len, inputs.value.shape[3]), peak + total.log() + level, peak, total, seeds
 
 
 @_forward.register_fake
@@ -106,6 +109,45 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, ...]:
     statistics = [query.new_empty(rows, dtype=torch.float32) for _ in range(3)]
     seeds = query.new_empty(_seeds_shape(inputs), dtype=torch.int32)
     return query.new_empty((*rows, inputs.value.shape[3])), *statistics, seeds
+
+
+def _upstream(problem: Problem, out_grad: Tensor, peak: Tensor, share: Tensor, shift: Tensor) -> dict[str, Tensor]:
+    vectors = {"Peak": padded_vector(peak), "Share": padded_vector(share), "Shift": padded_vector(shift)}
+    return {"OutGrad": padded_matrix(out_grad, problem.dim), **vectors}
+
+
+def _query_pass(
+    problem: Problem, lists: Lists, upstream: dict[str, Tensor], wants_score_grad: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The padded gradients of the query and, if wanted, of the scores; and the sum of each row of the latter."""
+    query_grad, row_sum = torch.empty_like(problem.query), torch.empty_like(upstream["Peak"])
+    score_grad = row_sum.new_zeros((*row_sum.shape, problem.key.shape[2]) if wants_score_grad else (1,))
+    outputs = {"QueryGrad": query_grad, "ScoreGrad": score_grad, "RowSum": row_sum}
+    problem.launch("query_gradient", lists, **upstream, **outputs, wants_score_grad=int(wants_score_grad))
+    return query_grad, score_grad, row_sum
+
+
+@torch.library.custom_op(
+    "attnlayers::_ascend_row_terms",
+    mutates_args=(),
+    schema=f"(Tensor out_grad, Tensor peak, Tensor share, Tensor seeds, {_INPUTS_SCHEMA}) -> (Tensor, Tensor)",
+)
+def _row_terms(out_grad: Tensor, peak: Tensor, share: Tensor, seeds: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Each row's sum of weight · its gradient, and the level of its bias.
+
+    That sum equals out · out_grad. But with the rounded output, the rows of the scores' gradient would not add up to 0,
+    and any offset in the keys would multiply what is left.
+    """
+    inputs = _Inputs(*arguments)
+    problem, level = inputs.problem(seeds)
+    upstream = _upstream(problem, out_grad, peak, share, torch.zeros_like(peak))
+    row_sum = _query_pass(problem, inputs.by_query(), upstream, False)[2]
+    return row_sum[..., : peak.shape[2]].contiguous(), level
+
+
+@_row_terms.register_fake
+def _row_terms_fake(out_grad: Tensor, peak: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return peak.new_empty(peak.shape), peak.new_empty(peak.shape)
 
 
 @torch.library.custom_op(
@@ -119,21 +161,10 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inputs = _Inputs(*arguments)
     query, key, value, bias = inputs[:4]
-    problem = inputs.problem(seeds)
-    batch, heads, padded_q_len, dim = problem.query.shape
-    padded_k_len = problem.key.shape[2]
-    upstream = {
-        "OutGrad": padded_matrix(out_grad, dim),
-        "Peak": padded_vector(peak),
-        "Share": padded_vector(share),
-        "Shift": padded_vector(shift),
-    }
-
-    query_grad = query.new_empty(problem.query.shape)
-    score_grad = peak.new_zeros((batch, heads, padded_q_len, padded_k_len) if wants_bias_grad else (1,))
-    outputs = {"QueryGrad": query_grad, "ScoreGrad": score_grad}
-    problem.launch("query_gradient", inputs.by_query(), **upstream, **outputs, wants_score_grad=int(wants_bias_grad))
-    key_grad, value_grad = (peak.new_empty(batch, heads, padded_k_len, dim) for _ in range(2))
+    problem, _ = inputs.problem(seeds)
+    upstream = _upstream(problem, out_grad, peak, share, shift)
+    query_grad, score_grad, _ = _query_pass(problem, inputs.by_query(), upstream, wants_bias_grad)
+    key_grad, value_grad = (peak.new_empty(*query.shape[:2], *problem.key.shape[2:]) for _ in range(2))
     problem.launch("key_gradients", inputs.by_key(), **upstream, KeyGrad=key_grad, ValueGrad=value_grad)
 
     bias_grad = query.new_empty(0)
@@ -161,28 +192,30 @@ def _by_key_head(gradient: Tensor, like: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
-    out, _, peak, total, seeds = output
+    _, _, peak, total, seeds = output
     first_scalar = _Inputs._fields.index("block_rows")
     ctx.mark_non_differentiable(peak, total)
-    ctx.save_for_backward(out, peak, total, seeds, *inputs[:first_scalar])
+    ctx.save_for_backward(peak, total, seeds, *inputs[:first_scalar])
     ctx.scalars = inputs[first_scalar:]
 
 
 def _gradients(ctx: Any, out_grad: Tensor, lse_grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    out, peak, total, seeds, *tensors = ctx.saved_tensors
+    peak, total, seeds, *tensors = ctx.saved_tensors
     inputs = _Inputs(*tensors, *ctx.scalars)
     # What flows into an empty or padded row may be NaN.
     is_empty = total == 0
-    out_grad = out_grad.masked_fill((is_empty | (inputs.row_start >= inputs.row_end)[:, None])[..., None], 0)
+    is_blind = is_empty | (inputs.row_start >= inputs.row_end)[:, None]
+    out_grad = out_grad.masked_fill(is_blind[..., None], 0)
     lse_grad = lse_grad.masked_fill(is_empty, 0)
     share = total.reciprocal().masked_fill(is_empty, 0)
-    shift = (out_grad.float() * out.float()).sum(3) - lse_grad
+    row_sum, level = _row_terms(out_grad, peak, share, seeds, *inputs)
+    shift = row_sum.masked_fill(is_blind, 0) - lse_grad
 
     bias, sinks = inputs.bias, inputs.sinks
     wants_bias_grad = bias is not None and ctx.needs_input_grad[3]
     is_row_bias = bias is not None and bias.shape[3] == 1
     *gradients, bias_grad = _backward(out_grad, peak, share, shift, seeds, wants_bias_grad and not is_row_bias, *inputs)
-    sink_grads = None if sinks is None else -(sinks[:, None] - peak).exp() * share * shift
+    sink_grads = None if sinks is None else -(sinks[:, None] - level - peak).exp() * share * shift
     if bias is not None and wants_bias_grad and is_row_bias:
         # A row's logit gradients, its sink's included, add up to the LSE's. Summing them would leave rounding noise.
         row_grads = lse_grad if sink_grads is None else lse_grad - sink_grads

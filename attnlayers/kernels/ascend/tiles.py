@@ -1,4 +1,4 @@
-"""What the three Triton kernels share: which tiles to visit, and the scores of one.
+"""What the Triton kernels share: which tiles to visit, and the scores of one.
 
 Every operand is contiguous and padded to whole tiles, so no load or store needs a mask. Positions are compared as
 float32, because the 910B's vector unit does not order integers.
@@ -71,8 +71,13 @@ def hide_outside(scores: tl.tensor, start: tl.tensor, end: tl.tensor, column: tl
 
 
 @triton.jit
-def apply_planes(scores: tl.tensor, bias_tile: tl.tensor, mask_tile: tl.tensor) -> tl.tensor:
-    return tl.where(tl.load(mask_tile).to(tl.float16) > 0, scores + tl.load(bias_tile), float("-inf"))
+def shown(scores: tl.tensor, mask_tile: tl.tensor) -> tl.tensor:
+    return tl.where(tl.load(mask_tile).to(tl.float16) > 0, scores, float("-inf"))
+
+
+@triton.jit
+def apply_planes(scores: tl.tensor, bias_tile: tl.tensor, mask_tile: tl.tensor, level: tl.tensor) -> tl.tensor:
+    return shown(scores + (tl.load(bias_tile) - level[:, None]), mask_tile)
 
 
 @triton.jit
