@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, dropout_rate, integer, is_overridden
+from .._checks import describe, dropout_rate, integer
 from ..cache._kv_cache import KVCache, as_one_step
 from ..cache._step import Step
 from ..functional import _attention_weights
@@ -188,7 +188,7 @@ class MultiHeadAttention(Switchable):
         if (kept := step.recalled(self, query, (key, value), bias)) is None:
             heads = self.project(query, key, value)
             heads = heads[0], *step.remember(self, (key, value), (heads[1], heads[2]))
-        elif not is_overridden(self, MultiHeadAttention, "project"):
+        elif _projects_as_usual(self):
             heads = self._query_heads(query), *kept
         else:  # an override may change the query too
             heads = self.project(query, key[:, :0], value[:, :0])[0], *kept
@@ -223,6 +223,14 @@ class MultiHeadAttention(Switchable):
             f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, "
             f"dropout={self.dropout}, backend={self.backend!r}"
         )
+
+
+def _projects_as_usual(layer: MultiHeadAttention) -> bool:
+    if type(layer).project is not MultiHeadAttention.project:
+        return False
+    # Tensor parallelism wraps the method on the instance, and leaves the heads as they are.
+    own = layer.__dict__.get("project")
+    return own is None or (isinstance(own, partial) and own.func.__module__.startswith("attnlayers.distributed"))
 
 
 def _normalised(norm: nn.RMSNorm, heads: Tensor) -> Tensor:
