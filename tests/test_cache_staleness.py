@@ -312,6 +312,32 @@ def test_a_graph_is_not_replayed_on_an_outdated_memory(device, change):
     assert device == "cpu" or error(graph.out, exactly(model, x, memory)[:, 3:]) < 1e-5
 
 
+def test_a_replay_after_a_write_to_an_inference_tensor_gives_that_sample_nan(device):
+    model, x, original, cache = prefilled(device)
+    with torch.inference_mode():
+        memory = original.clone()
+    cache.reset()
+    model(x[:, :3], memory, cache=cache)
+    graph, exact = captured(model, x, memory, cache), exactly(model, x, original)
+    with torch.inference_mode():
+        memory[1] = 0
+    cache.replay(graph)
+    with torch.inference_mode():
+        memory.copy_(original)
+    out = graph.out if device == "cuda" else model(x[:, 3:], memory, cache=cache)
+    assert out[1].isnan().all() and error(out[0], exact[0, 3:]) < 1e-5
+
+
+def test_a_graph_of_a_copy_does_not_depend_on_the_originals_memory(device):
+    model, x, original, cache = prefilled(device)
+    memory, cache = copy.deepcopy((original, cache))
+    graph = captured(model, x, memory, cache)
+    original.neg_()
+    cache.replay(graph)
+    out = graph.out if device == "cuda" else model(x[:, 3:], memory, cache=cache)
+    assert error(out, exactly(model, x, memory)[:, 3:]) < 1e-5
+
+
 def test_a_capture_does_not_pass_for_a_projection_of_the_memory():
     model, x, memory, cache = prefilled()
     with as_if_capturing(), pytest.raises(ValueError, match="before the capture"):

@@ -13,6 +13,7 @@ from .._torch_private import is_exporting, is_in_backward
 from ..masks import Mask
 from ..masks._indices import index_vector, is_readable
 from ..masks._modes import is_capturing, outside_inference_mode
+from ._memory import check_replay
 from ._room import counts_after
 from ._step import OTHER_LAYERS, Step
 from ._storage import Fixed, Rolling
@@ -130,8 +131,7 @@ class KVCache:
                 "or the memory's shape changed; capture a new CUDAGraph"
             )
         for track in tracks:
-            for layer, memory in track.memories.items():
-                memory.check_replay(layer)
+            check_replay(track.memories)
         getattr(graph, "__dict__", {})["_attnlayers_addresses"] = then
 
     def _samples(self, name: str, indices: Tensor | Sequence[int]) -> Tensor:

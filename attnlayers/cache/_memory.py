@@ -10,6 +10,10 @@ from ._kept import Pair, Reordering, stored_pair
 from ._source import Source
 
 _WRITTEN = "the memory changed in place since the cache projected it; call cache.reset() first"
+_NOT_PROJECTED = (
+    "a graph does not project the memory, which has changed or been reset, or whose layer has new weights; "
+    "make an eager call with it first"
+)
 _MOVED = (
     "but cache.reorder() has moved it between samples; pass each sample's memory in its own row of a new tensor, "
     "such as memory[indices], or call cache.reset()"
@@ -64,18 +68,19 @@ class Memory:
                 return True
         return self.autocast != _autocast_dtype(self.heads[0])
 
-    def check_replay(self, layer: nn.Module) -> None:
-        """A graph reads the heads as they are."""
-        weights = self.weights
-        if (
-            self.source.was_written_to(self.source.aliases[0])
-            or (self.is_moved and self.is_reset())
-            or (weights is not None and weights != _weights_of(layer))
-        ):
-            raise ValueError(
-                "a graph does not project the memory, which has changed or been reset, or whose layer has new "
-                "weights; make an eager call with it first"
-            )
+
+def check_replay(memories: dict[nn.Module, Memory]) -> None:
+    """A graph reads the heads as they are, so they must be up to date."""
+    for layer, memory in memories.items():
+        has_new_weights = memory.weights is not None and memory.weights != _weights_of(layer)
+        if has_new_weights or (memory.is_moved and memory.is_reset()):
+            raise ValueError(_NOT_PROJECTED)
+    for source, memory in {memory.source: memory for memory in memories.values()}.items():
+        was_written_to = source.was_written_to(source.latest)
+        if was_written_to:
+            raise ValueError(_NOT_PROJECTED)
+        if was_written_to is None:  # a wait for the device would undo what the graph gains
+            memory.heads[1].masked_fill_(source.changed_rows(source.latest)[:, None, None, None], torch.nan)
 
 
 class Recall:
@@ -140,6 +145,7 @@ class Recall:
         if any(source is other for other in self._checked):
             return
         self._checked.append(source)
+        source.latest = inputs
         was_written_to = source.was_written_to(inputs)
         if was_written_to:
             raise ValueError(_WRITTEN)

@@ -43,6 +43,7 @@ class Source:
 
     def __init__(self, inputs: Pair) -> None:
         self.aliases = [inputs]  # and their deep copies
+        self.latest = inputs  # those that a step last got
         self.values = [tensor.detach().clone() for tensor in (inputs[:1] if inputs[0] is inputs[1] else inputs)]
         self.counts = _write_counts(inputs)
 
