@@ -1,5 +1,6 @@
 """The kernel compiler and its disk cache."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -90,7 +91,44 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch, package):
         toolchain.find_toolchain.__wrapped__()
 
 
+def install_headers(root, cuda):
+    versions = {
+        12: ("CCCL_VERSION 2005000", "CUDART_VERSION  12060"),
+        13: ("CCCL_VERSION 3000001", "CUDART_VERSION  13020"),
+    }
+    folders = [root / "nvidia" / headers.by_cuda[cuda][1] for headers in toolchain._HEADERS]
+    for folder, headers, version in zip(folders, toolchain._HEADERS, versions[cuda], strict=True):
+        (folder / headers.version_file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / headers.version_file).write_text(f"#define {version}\n")
+    return folders
+
+
+@pytest.mark.parametrize(("loaded", "other", "extra"), [(12, 13, "cuda12"), (13, 12, "cuda")])
+def test_the_headers_match_the_compiler_that_torch_loaded(cuda_toolchain, monkeypatch, tmp_path, loaded, other, extra):
+    from cuda import pathfinder
+    from cuda.bindings import nvrtc
+
+    cutlass = importlib.util.find_spec("cutlass_library")
+    wrong = dict(zip(("cccl", "cudart"), install_headers(tmp_path, other), strict=True))
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, loaded, 0))
+    monkeypatch.setattr(pathfinder, "find_nvidia_header_directory", lambda name: str(wrong[name]))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: cutlass)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(toolchain.ToolchainError, match=rf"to match NVRTC {loaded}.*`{extra}` extra"):
+        toolchain.find_toolchain.__wrapped__()
+    right = install_headers(tmp_path, loaded)
+    assert list(toolchain.find_toolchain.__wrapped__().include_dirs[1:3]) == right
+
+
+def test_a_compiler_that_is_newer_than_the_driver_is_refused(cuda_toolchain, monkeypatch):
+    monkeypatch.setattr(toolchain, "find_toolchain", lambda: cuda_toolchain._replace(nvrtc_version=(13, 0)))
+    monkeypatch.setattr(toolchain, "_newest_cuda_of_driver", lambda: 12)
+    with pytest.raises(toolchain.ToolchainError, match=r"driver for CUDA 12.*`cuda12` extra"):
+        toolchain.check_compiles_for(0)
+
+
 def test_a_card_that_is_newer_than_the_compiler_is_named(cuda_toolchain, monkeypatch):
+    monkeypatch.setattr(toolchain, "_newest_cuda_of_driver", lambda: 13)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "future card")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(9, 0), (99, 0)][device])
     toolchain.check_compiles_for(0)
