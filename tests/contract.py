@@ -10,7 +10,7 @@ import attnlayers
 from attnlayers import UnsupportedError, attention, available_backends
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
-TUNED_FOR = (13, 0)  # the NVRTC that CI pins; others allocate registers differently, and may spill a few
+TUNED_FOR = [(13, 0), (13, 2)]  # the NVRTCs that torch pins; others allocate registers differently, and may spill a few
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 half_and_single = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

@@ -27,7 +27,7 @@ def test_the_kernel_compiles_cleanly(cuda_toolchain, architecture, head_dim):
     assert program.entry.encode() in cubin
     assert program.shared_bytes <= Target(architecture, hopper=False).shared_limit
     assert "warning" not in log, log
-    if cuda_toolchain.nvrtc_version == TUNED_FOR:
+    if cuda_toolchain.nvrtc_version in TUNED_FOR:
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0", "0", "0"]
 
 

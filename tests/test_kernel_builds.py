@@ -65,6 +65,7 @@ FOUR_CONSUMERS = [
 PROGRAMS = [
     *(forward_kernel(variant, EVEN).program for variant in FOUR_CONSUMERS),
     *(forward_kernel(variant, size).program for variant, size, _, _ in COVERING),
+    *(forward_kernel(variant, size, True).program for variant, size, _, _ in COVERING if variant.dtype != float32),
     *(backward_kernel(variant, gradients, bias).program for variant, _, gradients, bias in COVERING),
     *(step_program(name, HOPPER, bfloat16) for name in ("merge_splits", "prepare_backward", "finish_backward")),
     *(step_program(name, SM80, float32) for name in ("merge_splits", "prepare_backward")),
@@ -85,7 +86,7 @@ def test_a_kernel_compiles_cleanly(cuda_toolchain, program):
     cubin, log = compile_program(program)
     assert program.entry.encode() in cubin
     assert not re.search(r"C75\d\d|warning", log), log
-    if cuda_toolchain.nvrtc_version == TUNED_FOR:
+    if cuda_toolchain.nvrtc_version in TUNED_FOR:
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0", "0", "0"]
 
 

@@ -9,7 +9,7 @@ from ..intervals import queries_of_keys
 from ..memo import Memo
 from . import bias_gradient, driver, params
 from .arguments import Arguments, Schedule, Visibility
-from .operands import address, empty_rows, view, with_aligned_rows, writable
+from .operands import address, empty_rows, residual_view, view, with_aligned_rows, writable
 from .programs import Kernel, backward_kernel, backward_launches, step_program
 from .relaunch import Pass, Recorder, is_in_place, situation
 from .variants import BiasGradient, Gradients, round_up
@@ -46,7 +46,7 @@ class _Backward:
         statistics_blocks, query_blocks = round_up(q_len, _TALLEST_QUERY_TILE) // 16, -(-q_len // 16)
         columns, adds_query = self.variant.for_backward().head_dim, Gradients.ALL in self.launches
         self.buffers = dict(zip(("grad_query", "grad_key", "grad_value"), written, strict=True))
-        self.buffers["statistics"] = statistics = extras.lse.new_empty(batch, heads, statistics_blocks, 3, 16)
+        self.buffers["statistics"] = statistics = extras.lse.new_empty(batch, heads, statistics_blocks, 4, 16)
         if adds_query:
             self.buffers["query_sums"] = extras.lse.new_empty(batch * heads * query_blocks * 16 * columns)
         self.workspace = params.WORKSPACE.pack(
@@ -59,10 +59,18 @@ class _Backward:
     def run(self, bias: Tensor | None) -> Tensor | None:
         """Returns where the kernel wrote the gradient of `bias`, if it did."""
         call, extras, (batch, heads, q_len, _) = self.call, self.extras, self.call.query.shape
-        fields: list[Any] = [self.workspace, view(extras.out), view(extras.grad_out), address(extras.normalisers)]
+        fields: list[Any] = [
+            self.workspace,
+            view(extras.out),
+            residual_view(extras.normalisers, extras.out),
+            view(extras.grad_out),
+            address(extras.normalisers),
+        ]
         fields += [address(extras.grad_lse), call.pending_scale, heads, q_len, extras.out.shape[3]]
         blocks = self.buffers["statistics"].shape[:3].numel()
-        self._step("prepare_backward", blocks, params.PREPARE_BACKWARD, fields, "out grad_out normalisers grad_lse")
+        self._step(
+            "prepare_backward", blocks, params.PREPARE_BACKWARD, fields, "out normalisers grad_out normalisers grad_lse"
+        )
 
         by_key = Visibility(call, queries_of_keys=(extras.column_start, extras.column_end))
         kind, head_ranges = BiasGradient.NONE, [range(batch * heads)]
@@ -127,7 +135,7 @@ class _Backward:
             self.buffers["statistics"],
         )
         grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
-        sees_a_key = self.extras.normalisers[..., 0] != -torch.inf
+        sees_a_key = self.extras.normalisers[: 4 * lse.numel() : 4].view(lse.shape) != -torch.inf
         grad_sink = torch.zeros_like(lse)
         if sinks is not None:
             delta = torch.where(sees_a_key, statistics[:, :, :, 1].flatten(2)[..., : lse.shape[2]], -grad_lse)

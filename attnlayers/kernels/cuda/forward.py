@@ -8,7 +8,7 @@ from torch import Tensor
 from ..memo import Memo
 from . import driver, params
 from .arguments import Arguments, Schedule, Visibility, card
-from .operands import address, deliver, empty_rows, view, writable
+from .operands import address, deliver, empty_rows, residual_view, view, writable
 from .programs import Kernel, forward_kernel, step_program
 from .relaunch import Pass, Recorder, is_in_place, situation
 from .tiling import key_splits, size_class
@@ -43,14 +43,14 @@ def _with_packed_heads(call: Arguments) -> tuple[Arguments, int]:
     return call._replace(query=query, bias=bias, mask=mask), heads // key_heads
 
 
-def plan_forward(call: Arguments) -> Plan:
+def plan_forward(call: Arguments, trains: bool = False) -> Plan:
     call, packed_heads = _with_packed_heads(call)
     call = call.readable()
     batch, heads, rows, _ = call.query.shape
     multiprocessors = card(call.query.get_device()).multi_processor_count
     visibility, variant = Visibility(call, packed_heads=packed_heads), call.variant()
     size = size_class(batch * heads, rows, visibility.reach(), visibility.is_positional(), multiprocessors)
-    kernel = forward_kernel(variant, size)
+    kernel = forward_kernel(variant, size, trains and variant.dtype != torch.float32)
     tiling = kernel.layout.tiling
     jobs = batch * heads * visibility.row_tiles(tiling.tile_q)
     key_tiles = -(-visibility.reach(min(tiling.tile_q, visibility.period)) // tiling.tile_k)
@@ -59,7 +59,7 @@ def plan_forward(call: Arguments) -> Plan:
 
 
 _NAMES = (*Arguments._fields, "lse", "normalisers", "seed")
-_OUTPUTS = "out sinks lse normalisers partials partials"
+_OUTPUTS = "out normalisers sinks lse normalisers partials partials"
 
 known_passes: Memo[Pass] = Memo(1024)
 
@@ -75,7 +75,7 @@ def run_forward(call: Arguments, lse: Tensor | None, normalisers: Tensor | None,
     if (known := known_passes.get(key := situation(given, call[:3]))) is not None:
         return known.repeat(given)[0]
 
-    plan, result = plan_forward(call), empty_rows(call.query, call.value.shape[3])
+    plan, result = plan_forward(call, normalisers is not None), empty_rows(call.query, call.value.shape[3])
     written = writable(result)
     if plan.visibility.packed_heads > 1 and not written.is_contiguous():
         written = written.new_empty(written.shape)
@@ -93,10 +93,14 @@ def _run_plan(plan: Plan, written: Tensor, lse: Tensor | None, normalisers: Tens
 
     out = written.view(batch, heads, rows, value_dim) if visibility.packed_heads > 1 else written
     flat_rows = batch * heads * rows
-    partials = out.new_empty(flat_rows * splits * (value_dim + 2), dtype=torch.float32) if splits > 1 else None
+    partials = out.new_empty(flat_rows * splits * (value_dim + 4), dtype=torch.float32) if splits > 1 else None
     partial_normalisers = 0 if partials is None else address(partials) + 4 * flat_rows * splits * value_dim
     outputs = params.OUTPUTS.pack(
-        view(out), *map(address, (call.sinks, lse, normalisers, partials)), partial_normalisers, value_dim
+        view(out),
+        residual_view(normalisers, out),
+        *map(address, (call.sinks, lse, normalisers, partials)),
+        partial_normalisers,
+        value_dim,
     )
     schedule = Schedule(visibility, tiling.tile_q, range(batch * heads), persistent=hopper, splits=splits)
     described = params.FORWARD_CALL.pack(
@@ -120,7 +124,7 @@ def _run_plan(plan: Plan, written: Tensor, lse: Tensor | None, normalisers: Tens
         recorder.launch(kernel.program, schedule.blocks, params.PORTABLE_FORWARD, fields, f"query key value {sources}")
     if splits > 1:
         merge = step_program("merge_splits", variant.target, variant.dtype)
-        sizes = splits, heads, rows, visibility.period, visibility.packed_heads, flat_rows
+        sizes = splits, heads, rows, visibility.period, visibility.packed_heads, flat_rows, call.bias is not None
         blocks = -(-flat_rows * value_dim // (2 * merge.threads))
         recorder.launch(merge, blocks, params.MERGE_SPLITS, [outputs, call.pending_scale, *sizes], _OUTPUTS)
     return recorder.done

@@ -64,6 +64,18 @@ def deliver(result: Tensor, written: Tensor) -> None:
         result.copy_(written[..., : result.shape[3]])
 
 
+def new_saved(query: Tensor, value_dim: int) -> Tensor:
+    """What forward keeps for backward: each row's `Normaliser`, and in 16 bits the residual of the output."""
+    words = 4 + (round_up(value_dim, 8) // 2 if query.element_size() == 2 else 0)
+    return query.new_empty(query.shape[0] * query.shape[1] * query.shape[2] * words, dtype=torch.float32)
+
+
+def residual_view(saved: Tensor | None, out: Tensor) -> bytes:
+    if saved is None or out.element_size() != 2:
+        return _NO_VIEW
+    return view(saved[4 * out.shape[:3].numel() :].view(out.dtype).view(out.shape))
+
+
 def varies(plane: Tensor | None, k_len: int) -> Varies:
     """How a 4-D bias or mask broadcasts, whether by a size of 1 or by a stride of 0."""
     if plane is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._torch_private import SCALARS, may_skip_dispatcher
 from .arguments import Arguments
-from .operands import empty_rows
+from .operands import empty_rows, new_saved
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -64,14 +64,14 @@ def _new_seed(call: Arguments) -> Tensor:
 
 
 def _train(call: Arguments) -> tuple[Tensor, ...]:
-    lse, normalisers, seed = _per_row(call.query), _per_row(call.query, 2), _new_seed(call)
+    lse, normalisers, seed = _per_row(call.query), new_saved(call.query, call.value.shape[3]), _new_seed(call)
     if call.dropout_p:  # drawn on the device by torch's generator, so that checkpoints repeat it and graphs renew it
         seed.random_()
     return _launcher("forward").run_forward(call, lse, normalisers, seed), lse, normalisers, seed
 
 
 def _fake_train(call: Arguments) -> tuple[Tensor, ...]:
-    return *_fake_infer(call, True), _per_row(call.query, 2), _new_seed(call)
+    return *_fake_infer(call, True), new_saved(call.query, call.value.shape[3]), _new_seed(call)
 
 
 def _gradients(call: Arguments, *values: Any) -> tuple[Tensor | None, ...]:

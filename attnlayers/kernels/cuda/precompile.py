@@ -70,6 +70,7 @@ def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
     yield step_program("merge_splits", variant.target, variant.dtype)
     if not backward:
         return
+    yield from (forward_kernel(variant, size, variant.dtype != torch.float32).program for size in SizeClass)
     launches = backward_launches(variant.dtype, deterministic=False)
     learned = {
         Varies.BY_KEY: [BiasGradient.PER_KEY],

@@ -76,15 +76,16 @@ def _kernel(
 
 
 @functools.cache
-def forward_kernel(variant: Variant, size: SizeClass) -> Kernel:
+def forward_kernel(variant: Variant, size: SizeClass, residual: bool = False) -> Kernel:
     hopper = variant.target.hopper
     return _kernel(
         "forward",
         variant,
         (hopper_tiling if hopper else portable_tiling).forward(variant, size),
         params.HOPPER_FORWARD if hopper else params.PORTABLE_FORWARD,
-        f"{size.value} sizes",
+        f"{size.value} sizes" + " in training" * residual,
         OWNS_KEYS=0,
+        RESIDUAL=int(residual),
     )
 
 

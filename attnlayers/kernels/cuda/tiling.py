@@ -71,4 +71,4 @@ def card_bytes(rows: int) -> int:
 
 
 def statistics_bytes(tiling: Tiling) -> int:
-    return 12 * tiling.tile_q
+    return 16 * tiling.tile_q

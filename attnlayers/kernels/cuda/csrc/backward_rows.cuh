@@ -71,8 +71,11 @@ struct BackwardRows {
   // The weights are dropped but not boosted, and the d scores are not scaled: `store` does both.
   INLINE void differentiate(const Tile& tile, Operand<kColumns>& weights, Operand<kColumns>& grad_scores) {
     bool has_large_peak = false;
-    CUTE_UNROLL for (int query = 0; query < kTileQ; query += 32) has_large_peak |=
-        tile.statistics[(query + lane()) % kTileQ / 16].peak[lane() % 16] != 0;
+    CUTE_UNROLL for (int query = 0; query < kTileQ; query += 32) {
+      const RowStatistics& rows = tile.statistics[(query + lane()) % kTileQ / 16];
+      has_large_peak |= rows.peak[lane() % 16] != 0;
+      if constexpr (TileScorer::BiasTile::kPresent) has_large_peak |= rows.bias_shift[lane() % 16] != 0;
+    }
     if (sight.sees_all(call.visibility.blocks, tile.column + tile_column) && !__any_sync(kWholeWarp, has_large_peak))
       pass<false>(tile, weights, grad_scores);
     else pass<true>(tile, weights, grad_scores);
@@ -115,7 +118,7 @@ struct BackwardRows {
     return {value, value};
   }
 
-  // Only a careful pass handles edges of the mask and large peaks.
+  // Only a careful pass handles edges of the mask and large peaks or biases.
   template <bool kCareful>
   INLINE void pass(const Tile& tile, Operand<kColumns>& weights, Operand<kColumns>& grad_scores) {
     const Corner corner = job.corner(tile.column);
@@ -132,7 +135,11 @@ struct BackwardRows {
         const float2 shift = statistic(tile.statistics, &RowStatistics::shift, i);
         const float2 delta = statistic(tile.statistics, &RowStatistics::delta, i);
         const float2 peak = kCareful ? statistic(tile.statistics, &RowStatistics::peak, i) : float2{};
-        const float2 bias = bias_pair(tile, corner, i);
+        float2 bias = bias_pair(tile, corner, i);
+        if constexpr (kCareful && TileScorer::BiasTile::kPresent) {
+          const float2 taken = statistic(tile.statistics, &RowStatistics::bias_shift, i);
+          bias = {bias.x - taken.x, bias.y - taken.y};
+        }
         float weight[2], grad_score[2];
         CUTE_UNROLL for (int e = 0; e < 2; ++e) {
           auto own = [e](float2 pair) { return e ? pair.y : pair.x; };

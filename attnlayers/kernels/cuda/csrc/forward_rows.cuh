@@ -5,6 +5,8 @@
 #include "schedule.cuh"
 #include "scores.cuh"
 
+constexpr bool kKeepsResidual = RESIDUAL;
+
 struct ForwardCall {
   Visibility visibility;
   Scoring scoring;
@@ -16,13 +18,16 @@ struct ForwardCall {
 template <int kTileQ, int kTileK>
 struct ForwardRows {
   using TileScorer = Scorer<kTileQ, kTileK>;
+  using Planes = typename TileScorer::Tiles;
 
   const ForwardCall& call;
   const Job<kTileK>& job;
   const int first_row;
   const TileScorer scorer;
   const Draws draws;
-  OnlineSoftmax softmax;
+  OnlineSoftmax<kKeepsResidual && !kDropout> softmax;
+  // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
+  PerRow bias_max;  // over the visible keys so far; 0 stands for any that is moderate
 
   INLINE ForwardRows(const ForwardCall& call, const Job<kTileK>& job, const Sight<kTileK>& sight, int warp_row)
       : call(call),
@@ -32,10 +37,21 @@ struct ForwardRows {
         draws(call.dropout, call.schedule.batch_head(job.batch, job.head)) {
     // Else a row that sees nothing would have its warp search every tile for a peak.
     CUTE_UNROLL for (int half = 0; half < 2; ++half) if (sight.ranges[half].is_empty()) softmax.peak[half] = 0;
+    bias_max.own = PerRow::pick(softmax.peak[0], softmax.peak[1]);
   }
 
-  INLINE void apply_planes(Fragment<kTileK>& scores, const typename TileScorer::Tiles& planes) const {
-    scorer.apply(call.scoring, planes, scores);
+  INLINE void apply_planes(Fragment<kTileK>& scores, const Planes& planes, const Sight<kTileK>& sight, int key) {
+    scorer.cap(call.scoring, scores);
+    if constexpr (TileScorer::BiasTile::kPresent) {
+      if (kSettles && (__all_sync(kWholeWarp, bias_max.own == 0) || starts_moderate(planes, sight, key))) {
+        bias_max.own = 0;
+        scorer.template for_each_bias<false>(
+            planes, [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.factor, bias); });
+      } else {
+        add_shifted_bias(scores, planes, sight, key);
+      }
+    }
+    scorer.apply_mask(planes, scores);
   }
 
   // Hides what the rows do not see, and moves their peaks.
@@ -64,23 +80,79 @@ struct ForwardRows {
       CUTE_UNROLL for (int half = 0; half < 2; ++half) {
         float sink = minus_infinity();
         if (exists(half)) sink = to.sink(job.head * intervals.packed_heads + row(half) / intervals.period);
-        const RowResult result = finish_row(softmax.peak[half], totals[half], call.scoring.pending_scale(), sink);
+        const RowResult result = finish(half, totals[half], sink);
         factors[half] = result.factor;
         if (records(half)) to.record(flat_row(half), result);
       }
     }
     char* const upper_row = to.out.row(job.batch, job.head, row(0));
-    CUTE_UNROLL for (int half = 0; half < 2; ++half) store_row<Element>(
-        output, half, boosted(factors[half]), upper_row + 8 * half * to.out.row_stride, columns(half));
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      char* const target = upper_row + 8 * half * to.out.row_stride;
+      if constexpr (kKeepsResidual) store_with_residual(output, half, boosted(factors[half]), totals[half], target);
+      else store_row<Element>(output, half, boosted(factors[half]), target, columns(half));
+    }
   }
 
  private:
+  // In 16 bits, a row stops watching its bias once it has seen a moderate one. Float32 has the time to go on.
+  static constexpr bool kSettles = kElementBytes == 2;
+
+  static INLINE bool is_moderate(float bias) { return fabsf(bias) <= kLargestFusedShift; }
+
+  INLINE PerRow bias_shift() const { return {bias_max.own == minus_infinity() ? 0 : bias_max.own}; }
+
+  // Spares most first tiles the search for their maximum.
+  INLINE bool starts_moderate(const Planes& planes, const Sight<kTileK>& sight, int key) const {
+    if constexpr (TileScorer::MaskTile::kPresent) return false;
+    auto starts = [&](int half) { return is_moderate(BIAS_ELEMENT::unpack(scorer.bias.pair(planes.bias, half, 0)).x); };
+    return sight.sees_all(call.visibility.blocks, key) &&
+           __all_sync(kWholeWarp, bias_max.own == minus_infinity() & starts(0) & starts(1));
+  }
+
+  INLINE void add_shifted_bias(Fragment<kTileK>& scores, const Planes& planes, const Sight<kTileK>& sight, int key) {
+    const auto visible = sight.bits(call.visibility.blocks, job.batch, job.head, first_row, key);
+    const float before = bias_shift().own;
+    float top = bias_max.own;
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      const float largest = row_max(scorer.largest_bias(planes, half, visible.rows[half]));
+      if (half == lane() % 2) top = fmaxf(top, largest);
+    }
+    bias_max.own = is_moderate(top) ? 0 : top;
+    const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) softmax.peak[half] += PerRow{before}.of(half) - shifts[half];
+    scorer.template for_each_bias<true>(planes, [&](int i, float bias) {
+      scores[i] = fmaf(scores[i], call.scoring.factor, bias - shifts[half_of(i)]);
+    });
+  }
+
+  INLINE RowResult finish(int half, float total, float sink) const {
+    const float shift = TileScorer::BiasTile::kPresent ? bias_shift().of(half) : 0;
+    return finish_row(softmax.peak[half], total, call.scoring.pending_scale(), shift, sink);
+  }
+
+  // An offset in the values passes whole only through weights that sum to 1 as they were rounded.
+  template <int N, class Stored = Element>
+  INLINE void store_with_residual(const float (&output)[N], int half, float factor, float total, char* target) const {
+    const float exact_factor = factor * softmax.gain(half, total);
+    const uint32_t keep = factor == 0 ? 0 : ~0u;
+    auto rounded = [&](int i) { return Stored::pack(output[i] * factor, output[i + 1] * factor) & keep; };
+    auto residual = [&](int i) {
+      const float2 stored = Stored::unpack(rounded(i));
+      return Stored::pack(fmaf(output[i], exact_factor, -stored.x), fmaf(output[i + 1], exact_factor, -stored.y));
+    };
+    char* const residual_row = call.outputs.residual.row(job.batch, job.head, row(half));
+    CUTE_UNROLL for (int first = 0; first < N; first += 16) {
+      store_pairs<N>(first, half, target, columns(half), rounded);
+      store_pairs<N>(first, half, residual_row, columns(half), residual);
+    }
+  }
+
   template <int N>
   INLINE void store_part(const float (&output)[N], const float (&totals)[2]) const {
     const Outputs& to = call.outputs;
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      const RowResult result =
-          finish_row(softmax.peak[half], totals[half], call.scoring.pending_scale(), minus_infinity());
+      RowResult result = finish(half, totals[half], minus_infinity());
+      result.normaliser.gain = softmax.gain(half, totals[half]);
       const int64_t part = flat_row(half) * call.schedule.splits.value + job.split;
       char* const target = reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim);
       store_row<F32>(output, half, boosted(result.factor), target, columns(half));

@@ -21,6 +21,14 @@ INLINE float row_sum(float x) {
   return x + __shfl_xor_sync(kWholeWarp, x, 2);
 }
 
+// A value for each of the thread's two rows, in one register: even lanes keep the first row's, odd lanes the second's.
+struct PerRow {
+  float own;
+
+  static INLINE float pick(float first, float second) { return lane() % 2 ? second : first; }
+  INLINE float of(int half) const { return __shfl_sync(kWholeWarp, own, half, 2); }
+};
+
 // The accumulator's layout is also that of the next product's left operand.
 template <int kColumns>
 using Operand = Pair[kColumns / 4];
@@ -44,6 +52,18 @@ INLINE void transpose_in_quad(uint32_t (&words)[4]) {
   exchange(words[1], words[3], 2);
 }
 
+// Writes 32 columns of one of the thread's rows in 16 bits, from element `first` on. pack(i) gives elements i and i
+// + 1.
+template <int N, class Pack>
+INLINE void store_pairs(int first, int half, char* row, int columns, Pack pack) {
+  uint32_t words[4] = {};
+  CUTE_UNROLL for (int w = 0; w < 4; ++w) if (first + 4 * w < N) words[w] = pack(first + 4 * w + 2 * half);
+  transpose_in_quad(words);
+  const int column = 2 * first + lane() % 4 * 8;
+  if (column < min(columns, 2 * N))
+    *reinterpret_cast<uint4*>(row + 2 * column) = {words[0], words[1], words[2], words[3]};
+}
+
 // Writes one of the thread's rows, times `factor`. A factor of 0 writes zeros even over NaN.
 // The whole warp must call it. `columns` fills whole 16-byte pieces, and is 0 for a row that does not exist.
 template <class Stored, int N>
@@ -54,16 +74,7 @@ INLINE void store_row(const float (&fragment)[N], int half, float factor, char* 
         factor == 0 ? float2{} : float2{fragment[i] * factor, fragment[i + 1] * factor};
   } else {
     const uint32_t keep = factor == 0 ? 0 : ~0u;
-    CUTE_UNROLL for (int first = 0; first < N; first += 16) {
-      uint32_t words[4] = {};
-      CUTE_UNROLL for (int w = 0; w < 4; ++w) {
-        const int i = first + 4 * w + 2 * half;
-        if (i < N) words[w] = Stored::pack(fragment[i] * factor, fragment[i + 1] * factor) & keep;
-      }
-      transpose_in_quad(words);
-      const int column = 2 * first + lane() % 4 * 8;
-      if (column < min(columns, 2 * N))
-        *reinterpret_cast<uint4*>(row + 2 * column) = {words[0], words[1], words[2], words[3]};
-    }
+    auto pack = [&](int i) { return Stored::pack(fragment[i] * factor, fragment[i + 1] * factor) & keep; };
+    CUTE_UNROLL for (int first = 0; first < N; first += 16) store_pairs<N>(first, half, row, columns, pack);
   }
 }

@@ -4,7 +4,7 @@
 struct Params {
   Outputs outputs;
   float scale;
-  int splits, heads, rows, period, packed_heads, flat_rows, unused;
+  int splits, heads, rows, period, packed_heads, flat_rows, has_bias;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
@@ -18,30 +18,45 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
   const Normaliser* parts = to.partial_normalisers + flat_row * p.splits;
   const float* partials = to.partial_outputs + flat_row * p.splits * to.value_dim + 2 * pair;
 
+  float bias_shift = p.has_bias ? minus_infinity() : 0;
+  for (int split = 0; p.has_bias && split < p.splits; ++split)
+    if (parts[split].peak != minus_infinity()) bias_shift = fmaxf(bias_shift, parts[split].bias_shift);
+  if (bias_shift == minus_infinity()) bias_shift = 0;
+
   // The time is all memory latency, so loads go out a batch at a time.
   constexpr int kBatch = 16;
   float peak = minus_infinity(), total = 0;
-  float2 sum = {};
+  float2 sum = {}, exact_sum = {};
   for (int first = 0; first < p.splits; first += kBatch) {
     Normaliser normalisers[kBatch];
     float2 values[kBatch];
     float top = peak;
     CUTE_UNROLL for (int i = 0; i < kBatch; ++i) {
       const bool exists = first + i < p.splits;
-      normalisers[i] = exists ? parts[first + i] : Normaliser{minus_infinity(), 0};
+      normalisers[i] = exists ? parts[first + i] : Normaliser{minus_infinity()};
       values[i] = exists ? *reinterpret_cast<const float2*>(partials + (first + i) * to.value_dim) : float2{};
+      normalisers[i].peak += normalisers[i].bias_shift - bias_shift;
       top = fmaxf(top, normalisers[i].peak);
     }
     auto exponent = [&](float from) { return (from - (top == minus_infinity() ? 0 : top)) * p.scale * kLog2E; };
     const float correction = fast_exp2(exponent(peak));
     peak = top, total *= correction, sum = {sum.x * correction, sum.y * correction};
+    exact_sum = {exact_sum.x * correction, exact_sum.y * correction};
     CUTE_UNROLL for (int i = 0; i < kBatch; ++i) {
       const float share = fast_exp2(exponent(normalisers[i].peak) + normalisers[i].log_sum);
       total += share, sum = {fmaf(share, values[i].x, sum.x), fmaf(share, values[i].y, sum.y)};
+      const float exact_share = share * normalisers[i].gain;
+      exact_sum = {fmaf(exact_share, values[i].x, exact_sum.x), fmaf(exact_share, values[i].y, exact_sum.y)};
     }
   }
-  const RowResult result = finish_row(peak, total, p.scale, to.sink(head * p.packed_heads + row / p.period));
-  reinterpret_cast<Pair*>(to.out.row(batch, head, row))[pair] =
-      Element::pack(sum.x * result.factor, sum.y * result.factor);
+  const RowResult result =
+      finish_row(peak, total, p.scale, bias_shift, to.sink(head * p.packed_heads + row / p.period));
+  const Pair out = Element::pack(sum.x * result.factor, sum.y * result.factor);
+  reinterpret_cast<Pair*>(to.out.row(batch, head, row))[pair] = out;
+  if (to.residual.data) {
+    const float2 stored = Element::unpack(out);
+    reinterpret_cast<Pair*>(to.residual.row(batch, head, row))[pair] =
+        Element::pack(fmaf(exact_sum.x, result.factor, -stored.x), fmaf(exact_sum.y, result.factor, -stored.y));
+  }
   if (pair == 0) to.record(flat_row, result);
 }

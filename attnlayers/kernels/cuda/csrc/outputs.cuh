@@ -4,6 +4,9 @@
 
 struct Outputs {
   View out;
+  // The backward pass subtracts dO·O from each dO·V. If the values share an offset, that cancels all but the last bits
+  // of a 16-bit O, so this keeps the next ones. Null in float32, and if no backward pass follows.
+  View residual;
   const float* sinks;  // each of these three may be null
   float* lse;
   Normaliser* normalisers;  // for the backward pass

@@ -105,12 +105,19 @@ struct PlaneTile {
           0;
     }
 
-    // Calls apply(i, pair) with the plane's values for fragment elements i and i + 1.
-    template <class Apply>
+    // The thread's n-th pair of a row.
+    INLINE Pair pair(const PlaneTile& tile, int half, int n) const {
+      if constexpr (kVaries == Varies::kByQuery) return constants[half];
+      const Bits* values = reinterpret_cast<const Bits*>(tile.bytes + offsets[half]) + 8 * n;
+      return Stored::join(values[0], values[1]);
+    }
+
+    // Calls apply(i, pair) with the plane's values for fragment elements i and i + 1. A rare call gets short code.
+    template <bool kRare = false, class Apply>
     INLINE void for_each_pair(const PlaneTile& tile, Apply apply) const {
       if constexpr (kVaries == Varies::kByQuery) {
         CUTE_UNROLL for (int i = 0; i < kTileK / 2; i += 2) apply(i, constants[half_of(i)]);
-      } else if (pairs_aligned) {
+      } else if (!kRare && pairs_aligned) {
         walk(tile, apply, [](const char* at) { return *reinterpret_cast<const Pair*>(at); });
       } else {
         walk(tile, apply, [](const char* at) {

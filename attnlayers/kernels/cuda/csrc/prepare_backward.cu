@@ -4,7 +4,7 @@
 
 struct Params {
   Workspace workspace;
-  View out, grad_out;
+  View out, residual, grad_out;
   const Normaliser* normalisers;
   const float* grad_lse;  // or null
   float scale;
@@ -30,16 +30,18 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(co
   }
 
   float delta = 0;
-  Normaliser normaliser = {minus_infinity(), 0};
+  Normaliser normaliser = {minus_infinity()};
   if (row < p.q_len) {
     normaliser = p.normalisers[flat_row];
     const Piece* out = reinterpret_cast<const Piece*>(p.out.row(batch, head, row));
     const Piece* grad_out = reinterpret_cast<const Piece*>(p.grad_out.row(batch, head, row));
+    const Piece* residual = reinterpret_cast<const Piece*>(p.residual.row(batch, head, row));
     for (int i = threadIdx.x % 8; i < p.value_dim * kElementBytes / 16; i += 8) {
-      const Piece first = out[i], second = grad_out[i];
+      const Piece first = out[i], second = grad_out[i], rest = kElementBytes == 2 ? residual[i] : Piece{};
       CUTE_UNROLL for (int n = 0; n < 16 / sizeof(Pair); ++n) {
         const float2 a = Element::unpack(first.pairs[n]), b = Element::unpack(second.pairs[n]);
-        delta = fmaf(a.x, b.x, fmaf(a.y, b.y, delta));
+        const float2 r = Element::unpack(rest.pairs[n]);
+        delta = fmaf(a.x + r.x, b.x, fmaf(a.y + r.y, b.y, delta));
       }
     }
   }
@@ -48,6 +50,7 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(co
   if (threadIdx.x % 8) return;
 
   RowStatistics& statistics = workspace.statistics[blockIdx.x];
+  statistics.bias_shift[slot] = normaliser.bias_shift;
   if (normaliser.peak == minus_infinity()) {
     statistics.shift[slot] = -minus_infinity(), statistics.delta[slot] = statistics.peak[slot] = 0;
     return;

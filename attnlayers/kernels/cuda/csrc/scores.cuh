@@ -44,16 +44,36 @@ struct Scorer {
   INLINE Scorer(const Scoring& scoring, const Corner& corner, int warp_row, int q_len)
       : bias(scoring.bias, corner, warp_row, q_len), mask(scoring.mask, corner, warp_row, q_len) {}
 
-  INLINE void apply(const Scoring& scoring, const Tiles& tiles, Fragment<kTileK>& scores) const {
+  INLINE void cap(const Scoring& scoring, Fragment<kTileK>& scores) const {
     if constexpr (kSoftcap) {
       CUTE_UNROLL for (float& score : scores) score = scoring.capped(score);
     }
-    if constexpr (BiasTile::kPresent)
-      bias.for_each_pair(tiles.bias, [&](int i, typename BiasTile::Pair pair) {
-        const float2 values = BIAS_ELEMENT::as_bias(pair);
-        scores[i] = fmaf(scores[i], scoring.factor, values.x);
-        scores[i + 1] = fmaf(scores[i + 1], scoring.factor, values.y);
-      });
+  }
+
+  // Calls use(i, the bias of element i).
+  template <bool kRare, class Use>
+  INLINE void for_each_bias(const Tiles& tiles, Use use) const {
+    bias.template for_each_pair<kRare>(tiles.bias, [&](int i, typename BiasTile::Pair pair) {
+      const float2 values = BIAS_ELEMENT::as_bias(pair);
+      use(i, values.x), use(i + 1, values.y);
+    });
+  }
+
+  // The largest bias among a thread's `visible` columns of one row. The loop stays rolled, which takes no registers.
+  INLINE float largest_bias(const Tiles& tiles, int half, uint64_t visible) const {
+    float largest = minus_infinity();
+#pragma unroll 2
+    for (int n = 0; n < kTileK / 8; ++n, visible >>= 2) {
+      const float2 values = BIAS_ELEMENT::as_bias(bias.pair(tiles.bias, half, n));
+      Bool::Pair shown = 0xffff;
+      if constexpr (MaskTile::kPresent) shown = mask.pair(tiles.mask, half, n);
+      if (visible & 1 && shown & 0x00ff) largest = fmaxf(largest, values.x);
+      if (visible & 2 && shown & 0xff00) largest = fmaxf(largest, values.y);
+    }
+    return largest;
+  }
+
+  INLINE void apply_mask(const Tiles& tiles, Fragment<kTileK>& scores) const {
     if constexpr (MaskTile::kPresent)
       mask.for_each_pair(tiles.mask, [&](int i, Bool::Pair pair) {
         if (!(pair & 0x00ff)) scores[i] = minus_infinity();

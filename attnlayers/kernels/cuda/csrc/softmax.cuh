@@ -7,9 +7,11 @@ constexpr float kLargestFusedShift = kElementBytes == 4 ? 16 : 2048;
 
 // weight = exp2((score - peak) * scale * log2(e) - log_sum). Their sum, the LSE, would lose log_sum beside a large
 // peak.
-struct alignas(8) Normaliser {
+struct alignas(16) Normaliser {
   float peak;  // -inf for a row that sees no key
   float log_sum;
+  float bias_shift;  // what was taken off the row's bias before it was added to the scores
+  float gain;        // the sum of the weights, over their sum once rounded for the product with V
 };
 
 struct RowResult {
@@ -19,21 +21,24 @@ struct RowResult {
 };
 
 // `total` is the sum of the weights relative to `peak`. `sink` is -inf if there is none.
-INLINE RowResult finish_row(float peak, float total, float scale, float sink) {
-  if (total == 0) return {0, sink, {minus_infinity(), 0}};
-  const float logit = __fmul_rn(peak, scale), top = fmaxf(logit, sink);
-  const float share = __expf(logit - top), denominator = total * share + __expf(sink - top);
+INLINE RowResult finish_row(float peak, float total, float scale, float bias_shift, float sink) {
+  if (total == 0) return {0, sink, {minus_infinity()}};
+  const float logit = __fmul_rn(peak, scale), lead = sink - bias_shift - logit;
+  const float share = __expf(fminf(-lead, 0)), denominator = total * share + __expf(lead > 0 ? 0 : lead);
   const float log_denominator = __logf(denominator);
-  return {__fdividef(share, denominator), top + log_denominator, {peak, (top - logit + log_denominator) * kLog2E}};
+  const float lse = lead > 0 ? sink + log_denominator : logit + log_denominator + bias_shift;
+  return {__fdividef(share, denominator), lse, {peak, (fmaxf(lead, 0) + log_denominator) * kLog2E, bias_shift}};
 }
 
+template <bool kSumsRounded>
 struct OnlineSoftmax {
   // The peak follows the row's maximum only when that is 2^8 ahead, so the output is rarely rescaled.
   // Weights of 2^8 still fit fp16.
   static constexpr float kSlack = 8;
 
   float peak[2] = {minus_infinity(), minus_infinity()};
-  float sum[2] = {0, 0};  // of this thread's columns
+  float sum[2] = {0, 0};     // of this thread's columns
+  PerRow rounded_sum = {0};  // of the columns of a pair of lanes
   float correction[2];
   // For the whole warp: whether the last tile moved a peak, and whether a peak is large.
   bool has_moved = false, is_far = false;
@@ -57,6 +62,7 @@ struct OnlineSoftmax {
       peak[half] = follows ? top[half] : peak[half];
       sum[half] *= correction[half];
     }
+    rounded_sum.own *= PerRow::pick(correction[0], correction[1]);
     const float farthest = fmaxf(fabsf(finite_peak(0)), fabsf(finite_peak(1)));
     is_far = __any_sync(kWholeWarp, farthest * to_exponent > kLargestFusedShift);
   }
@@ -75,6 +81,27 @@ struct OnlineSoftmax {
       sum[half_of(i)] += scores[i];
       progress(i + 1);
     }
+  }
+
+  // Takes the weights of the last tile tracked, as the product with V gets them.
+  template <int N>
+  INLINE void add_rounded(const Pair (&weights)[N]) {
+    if constexpr (kSumsRounded) {
+      float sums[2] = {};
+      CUTE_UNROLL for (int n = 0; n < N; ++n) {
+        const float2 pair = Element::unpack(weights[n]);
+        sums[n % 2] += pair.x + pair.y;
+      }
+      rounded_sum.own +=
+          PerRow::pick(sums[0], sums[1]) + __shfl_xor_sync(kWholeWarp, PerRow::pick(sums[1], sums[0]), 1);
+    }
+  }
+
+  // The whole warp must call it. `total` is the row's sum.
+  INLINE float gain(int half, float total) const {
+    if constexpr (!kSumsRounded) return 1;
+    const PerRow rounded_total = {rounded_sum.own + __shfl_xor_sync(kWholeWarp, rounded_sum.own, 2)};
+    return __fdividef(total, fmaxf(rounded_total.of(half), 0.5f));  // a row that sees a key has a weight of 1 or more
   }
 
   // Brings the output of the earlier tiles to the peak of the last one tracked.

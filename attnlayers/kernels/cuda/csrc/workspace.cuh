@@ -7,6 +7,7 @@ struct alignas(16) RowStatistics {
   float shift[16];  // +inf for a row that sees no key
   float delta[16];
   float peak[16];  // 0, unless the row's is too large to fold into the shift
+  float bias_shift[16];
 };
 
 struct Workspace {

@@ -110,6 +110,7 @@ struct Consumer {
       weigh(scores, rows, key);
       pack_operand(scores, weights);
       issue_output(output, weights, turn);
+      rows.softmax.add_rounded(weights);
       await_output(output, weights, turn);
     }
   }
@@ -134,6 +135,7 @@ struct Consumer {
       shared.value_ring.wait_until_filled(turn - 1);
       issue_output(output, weights, turn - 1);
       rota.pass(Turns::kProducts);
+      rows.softmax.add_rounded(weights);
       cute::warpgroup_wait<1>();
       track(scores, rows, sight, key, step == job.steps - 1);
       if constexpr (kTurns == Turns::kExponentials) {
@@ -154,6 +156,7 @@ struct Consumer {
     }
     shared.value_ring.wait_until_filled(turn - 1);
     issue_output(output, weights, turn - 1);
+    rows.softmax.add_rounded(weights);
     await_output(output, weights, turn - 1);
   }
 
@@ -167,7 +170,7 @@ struct Consumer {
     pin(scores);
     shared.key_ring.release(turn);
     if (is_last) shared.query_ring.release(query_turn);
-    shared.pipeline.with_planes(turn, [&](const auto& planes) { rows.apply_planes(scores, planes); });
+    shared.pipeline.with_planes(turn, [&](const auto& planes) { rows.apply_planes(scores, planes, sight, key); });
     rows.track(scores, sight, key);
   }
 

@@ -47,7 +47,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     await_copies();
     shared.values.load(p.value, job.batch, job.key_head, key, job.real.columns, call.outputs.value_dim);
     add_times_transposed(scores, shared.queries, warp_row, shared.keys);
-    (rows[M].apply_planes(scores[M], shared.planes), ...);
+    (rows[M].apply_planes(scores[M], shared.planes, shared.card.sight<kTileK>(warp_row + 16 * M), key), ...);
     await_copies();
     if (step + 1 < steps) load_keys(job.column_at(step + 1));
     (rows[M].track(scores[M], shared.card.sight<kTileK>(warp_row + 16 * M), key), ...);
@@ -55,6 +55,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     (pack_operand(scores[M], weights[M]), ...);
     (rows[M].softmax.rescale(output[M]), ...);
     add_times(output, weights, shared.values);
+    (rows[M].softmax.add_rounded(weights[M]), ...);
   }
   (rows[M].store(output[M]), ...);
 }
