@@ -76,7 +76,7 @@ def _describe_device(device: torch.device) -> str:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    from .kernels.cuda.cache import cache_dir
+    from .kernels.cuda.jit.disk_cache import cache_dir
 
     print(f"attnlayers {__version__}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
@@ -130,12 +130,12 @@ def _table_line(case: str, dtype: str, direction: str, cells: list[str]) -> str:
 
 
 def _precompile(arguments: argparse.Namespace) -> int:
+    from .kernels.cuda.jit.toolchain import ToolchainError, architecture_of
     from .kernels.cuda.precompile import precompile
-    from .kernels.cuda.toolchain import ToolchainError, architecture_of
 
     architecture = arguments.arch
     if architecture is None:
-        architecture = architecture_of(None) if torch.cuda.is_available() else 90
+        architecture = architecture_of(torch.cuda.current_device()) if torch.cuda.is_available() else 90
     try:
         for line in precompile(
             [_DTYPES[name] for name in arguments.dtype],

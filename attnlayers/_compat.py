@@ -2,8 +2,15 @@
 
 import sys
 from types import ModuleType
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from .backends._operators import attend
 from .cache import KVCache
+from .kernels.operands import Operands
+from .kernels.scoring import Scoring
 
 # Pickle finds a class by its module's name. For each module that is gone, where its classes are now.
 _MOVED: dict[str, dict[str, object]] = {
@@ -13,3 +20,74 @@ _MOVED: dict[str, dict[str, object]] = {
 for _name, _members in _MOVED.items():
     sys.modules[_name] = ModuleType(_name)
     vars(sys.modules[_name]).update(_members)
+
+
+# The operators of 0.1. Their arguments go by name to today's.
+
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks"
+_CUDA = (
+    f"{_INPUTS}, Tensor? mask, float scale, float? softcap, float dropout_p, bool portable, SymInt min_diagonal, "
+    "SymInt max_diagonal, Tensor? key_start, Tensor? key_end, Tensor? query_start, Tensor? query_end, "
+    "Tensor? row_start, Tensor? row_end, Tensor? layout, SymInt block_rows, SymInt block_columns, "
+    "Tensor? query_counts, Tensor? query_indices, Tensor? query_order, Tensor? key_counts, Tensor? key_indices, "
+    "Tensor? key_order"
+)
+_CPU = (
+    f"{_INPUTS}, Tensor start, Tensor end, Tensor? mask, Tensor? layout, Tensor? seed, SymInt block_rows, "
+    "SymInt block_columns, float scale, float? softcap, float dropout_p"
+)
+_ASCEND = (
+    f"{_INPUTS}, Tensor? mask, Tensor row_start, Tensor row_end, Tensor? counts_by_query, Tensor? indices_by_query, "
+    "Tensor? counts_by_key, Tensor? indices_by_key, SymInt block_rows, SymInt block_columns, float scale, "
+    "float dropout_p"
+)
+_RENAMED = {
+    "mask": "dense",
+    "start": "row_start",
+    "end": "row_end",
+    "counts_by_query": "query_counts",
+    "indices_by_query": "query_indices",
+    "counts_by_key": "key_counts",
+    "indices_by_key": "key_indices",
+}
+
+_library = torch.library.Library("attnlayers", "FRAGMENT")
+
+
+def _define_forward(schema: str, kernels: str) -> None:
+    declared = schema[schema.index("(") + 1 : schema.index(")")].replace(",", "").split()
+    names = [_RENAMED.get(name, name) for name in declared[1::2]]
+    results = schema.partition("->")[2].count("Tensor")
+
+    def run(*arguments: Any) -> tuple[Tensor, ...]:
+        given = dict(zip(names, arguments, strict=True))
+        given["scoring"] = Scoring(given["scale"], given.get("softcap"))
+        given = {"min_diagonal": -given["query"].shape[2], "max_diagonal": given["key"].shape[2]} | given
+        operands = Operands._make(map(given.get, Operands._fields))
+        name = "cutlass_mma" if given.get("portable") else kernels
+        out, lse = attend(name, given.get("return_lse", True), *operands.flattened())
+        return out, lse, *(out.new_empty(0) for _ in range(results - 2))  # the others served only 0.1's own autograd
+
+    _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
+
+
+def _refuse_backward(*arguments: Any) -> None:
+    raise RuntimeError("only the autograd of attnlayers 0.1 could call this operator; trace the backward pass again")
+
+
+_define_forward(f"_cuda_infer({_CUDA}, bool return_lse) -> (Tensor, Tensor)", "cutlass")
+_define_forward(f"_cuda_train({_CUDA}) -> (Tensor, Tensor, Tensor, Tensor)", "cutlass")
+_define_forward(f"_cpu_forward(bool return_lse, {_CPU}) -> (Tensor, Tensor)", "cpu")
+_define_forward(
+    f"_ascend_forward({_ASCEND}) -> (Tensor out, Tensor lse, Tensor peak, Tensor total, Tensor seeds)", "ascend"
+)
+# torch.export stores forward passes only, so no stored program holds these.
+for _schema in (
+    f"_cuda_differentiate({_CUDA}, Tensor out, Tensor lse, Tensor normalisers, Tensor seed, Tensor grad_out, "
+    "Tensor? grad_lse, bool wants_bias, bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_cpu_backward(Tensor d_out, Tensor? d_lse, bool bias_gradient, {_CPU}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_ascend_backward(Tensor out_grad, Tensor peak, Tensor share, Tensor shift, Tensor seeds, bool wants_bias_grad, "
+    f"{_ASCEND}) -> (Tensor query_grad, Tensor key_grad, Tensor value_grad, Tensor bias_grad)",
+):
+    _library.impl(_library.define(_schema), _refuse_backward, "CompositeImplicitAutograd")

@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +12,7 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-SCALARS = {type(None), bool, int, float}  # looking a type up here is much faster than `isinstance(value, Tensor)`
-_PLAIN_TENSORS = {Tensor, nn.Parameter}
+_ASSIGN = "assign_to_params_buffers"
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -76,37 +76,43 @@ def is_in_backward() -> bool:
 
 
 def is_profiling() -> bool:
-    """A second profiler would end the first, and nothing public says whether there is one."""
+    """Nothing public says whether a profiler is running."""
     return torch.autograd._profiler_enabled()
 
 
-def may_skip_dispatcher(values: Iterable[Any]) -> bool:
-    """Whether nothing expects to see our operator, and each tensor is just what lies in its memory.
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a transform or a mode expects to see our operators.
 
-    Only the dispatcher is meant to ask, so torch has no public tests for its modes and wrappers.
+    Only the dispatcher is meant to ask, so torch has no public test for most of them.
     """
-    if (
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
         or forward_ad._current_level >= 0
-    ):
-        return False
-    for value in values:
-        kind = type(value)
-        if kind not in SCALARS and (
-            kind not in _PLAIN_TENSORS or value.is_neg() or value._is_zerotensor() or not torch._C._has_storage(value)
-        ):
-            return False
-    return True
+    )
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the Python in front that serves only torch.func and takes as long as a launch."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 def current_raw_stream(device: int) -> int:
     """`torch.cuda.current_stream` makes an object, which takes as long as a launch."""
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def current_gpu() -> int:
+    """`torch.cuda.current_device`, which first checks in Python that CUDA has started."""
+    return torch._C._cuda_getDevice()
+
+
+# (shape, strides, dtype) to a new tensor on the current GPU, as inductor's code makes one. The public factories parse
+# their arguments and go through the dispatcher, which for a training call's six tensors takes as long as its launches.
+empty_on_current_gpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def without_function_modes() -> contextlib.AbstractContextManager:
@@ -145,3 +151,57 @@ def has_call_hooks(module: nn.Module) -> bool:
     """Hooks can be added and removed in public, but not listed."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     return bool(hooks)
+
+
+def checkpoint_metadata(state: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each module's version and the like, by its path. A `state_dict` has no public accessor for them."""
+    metadata = getattr(state, "_metadata", None) or {}
+    # A load with assign=True leaves its flag in the checkpoint, and the next load would obey it.
+    return {path: {name: entry[name] for name in entry if name != _ASSIGN} for path, entry in metadata.items()}
+
+
+def with_metadata(state: Mapping[str, Any], metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`load_state_dict` takes the versions from this attribute alone."""
+    carrier: Any = OrderedDict(state)
+    carrier._metadata = metadata
+    return carrier
+
+
+def is_assigning(local_metadata: Mapping[str, Any]) -> bool:
+    """Whether the load has `assign=True`. A hook is told in no other way."""
+    return bool(local_metadata.get(_ASSIGN))
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether the entry came from `get_extra_state`. Only its key shows that."""
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+def load_pre_hooks(module: nn.Module) -> list[Any]:
+    """Hooks can be registered in public, but not listed."""
+    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+
+
+def has_checkpoint_hooks(module: nn.Module) -> bool:
+    """Hooks can be registered in public, but not listed."""
+    return bool(module._state_dict_hooks or module._state_dict_pre_hooks or module._load_state_dict_pre_hooks)
+
+
+def loads_like(module: nn.Module, cls: type[nn.Module]) -> bool:
+    """Whether it takes its entries as `cls` does. The method that torch has subclasses override for that is private."""
+    return type(module)._load_from_state_dict is cls._load_from_state_dict
+
+
+def share_call_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Forward and backward hooks cannot be listed in public. In the same dicts, their handles still remove them."""
+    for name, value in vars(source).items():
+        if name.startswith(("_forward_", "_backward_")) or name == "_is_full_backward_hook":
+            vars(target)[name] = value
+
+
+def weight_scale_and_bias(layer: Any) -> tuple[Any, Any, Any]:
+    """An `Int8Linear`'s tensors. The public way, `Module.__getattr__`, would be a sixth of a call's host time."""
+    try:
+        return layer._parameters["weight"], layer._buffers["weight_scale"], layer._parameters["bias"]
+    except KeyError:  # DataParallel's replicas and parametrisations keep them elsewhere
+        return layer.weight, layer.weight_scale, layer.bias

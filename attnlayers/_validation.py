@@ -9,7 +9,7 @@ from ._checks import as_score_plane, check_fits_scores, check_strided, describe,
 from .backends import AttentionCall
 from .masks import Mask
 from .masks._base import as_mask
-from .masks._lowered import NO_MASK, Extent
+from .masks._lowered import NO_MASK, Extent, LoweredMask
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _TINY = torch.finfo(torch.float32).tiny  # the kernels take scalars as float32
@@ -19,11 +19,23 @@ def is_autocast_on(device_type: str) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
+def lowered_mask(mask: Mask | Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> LoweredMask:
+    """For inputs that may not have been checked yet."""
+    if mask is None:
+        return NO_MASK
+    try:
+        batch, heads, q_len, _ = query.shape
+        return as_mask(mask)._lower(Extent(batch, heads, q_len, key.shape[2], query.device))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        _checked_inputs(query, key, value)  # they may be the cause
+        raise
+
+
 def checked_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Mask | Tensor | None,
+    mask: Mask | Tensor | LoweredMask | None,
     bias: Tensor | None,
     scale: float | None,
     dropout_p: float,
@@ -34,7 +46,7 @@ def checked_call(
     query, key, value = _checked_inputs(query, key, value)
     batch, heads, q_len, head_dim = query.shape
     k_len, device = key.shape[2], query.device
-    lowered = NO_MASK if mask is None else as_mask(mask)._lower(Extent(batch, heads, q_len, k_len, device))
+    lowered = mask if isinstance(mask, LoweredMask) else lowered_mask(mask, query, key, value)
     if bias is not None:
         bias = _checked_bias(bias, (batch, heads, q_len, k_len), device)
     if softcap is not None and (softcap := real("softcap", softcap)) < _TINY:

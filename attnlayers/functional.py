@@ -1,4 +1,4 @@
-"""Attention as a function: validate once, pick a backend."""
+"""Attention as a function: check the call, look up its plan, run it."""
 
 import contextlib
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ._checks import describe
-from ._validation import checked_call, is_autocast_on
-from .backends import AttentionCall, _naive, _redraw, _registry, _repeats
+from ._validation import checked_call, is_autocast_on, lowered_mask
+from .backends import AttentionCall, _naive, _redraw, _registry
+from .backends._plans import CACHE, keep
+from .backends._spec import signature_of
 from .masks import Mask
 
 __all__ = ["Explanation", "attention", "explain", "merge_attention"]
@@ -82,20 +84,20 @@ def attention(
     Returns:
         The (B, H, Tq, Dv) output, 0 in rows that see no key; or `(out, lse)`.
     """
-    signature = None
-    if not torch.compiler.is_compiling() and bias is None and sinks is None and return_lse is False:
-        signature = _repeats.signature(query, key, value, scale, dropout_p, softcap, backend)
-        repeat = _repeats.known.get(signature)
-        if repeat is not None and (out := repeat(query, key, value, mask)) is not None:
-            return out
-    call = checked_call(query, key, value, mask, bias, scale, dropout_p, softcap, sinks, return_lse)
-    chosen = _registry.choose(backend, call)
+    lowered = lowered_mask(mask, query, key, value)
+    tensors = (query, key, value, bias, sinks, *lowered.tensors())
+    signature = signature_of(tensors, lowered, (backend, scale, dropout_p, softcap, return_lse))
+    if signature is not None and (sized := CACHE.get(signature)) is not None:
+        return sized.run(tensors)  # the checks and the choice would come out as they did before
+
+    call = checked_call(query, key, value, lowered, bias, scale, dropout_p, softcap, sinks, return_lse)
+    _, plan = _registry.choose(backend, call)
     if _is_empty(call):
-        chosen = _registry.BACKENDS["naive"]  # there is nothing to compute, only an autograd graph to keep whole
+        plan = _naive.NAIVE  # there is nothing to compute, only an autograd graph to keep whole
+    if signature is not None and (sized := plan.sized_for(call, tensors)) is not None:
+        return keep(signature, sized).run(tensors)
     with _without_autocast(call.query):
-        out, lse = _redraw.run_checkpointed(chosen, call) if _redraw.may_redraw(call) else chosen.run(call)
-    if signature is not None:
-        _repeats.remember(signature, (query, key, value), backend, chosen, call)
+        out, lse = _redraw.run(plan, call)
     return (out, lse) if return_lse else out
 
 
@@ -135,8 +137,8 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[
     part_is_empty = stacked == -torch.inf
     is_empty = part_is_empty.all(0)
     stacked = stacked.masked_fill(is_empty, 0)
-    peak = stacked.detach().amax(0)
-    lse = (peak + (stacked - peak).logsumexp(0)).masked_fill(is_empty, -torch.inf)
+    row_max = stacked.detach().amax(0)
+    lse = (row_max + (stacked - row_max).logsumexp(0)).masked_fill(is_empty, -torch.inf)
     shares = stacked.softmax(0)[..., None]
     out = shares.new_zeros(())
     for index, part in enumerate(outputs):
@@ -197,15 +199,13 @@ def explain(
 ) -> Explanation:
     """Tells which backend and kernel `attention` would run on these arguments, and why not the others."""
     call = checked_call(query, key, value, mask, bias, scale, dropout_p, softcap, sinks, return_lse)
-    reasons = {name: _registry.reasons_against(other, call) for name, other in _registry.BACKENDS.items()}
-    if _registry.check_backend_name(backend) == "auto":
-        name, chosen = _registry.choose_automatically(call)
+    reasons, name, plan = _registry.reasons_against(call), None, None
+    if _registry.check_backend_name(backend) == "auto" or not reasons[backend]:
+        name, plan = _registry.choose(backend, call)
+    passed_over = f"it could run the call, but backend={backend!r} was named"
+    if backend == "auto":
         passed_over = f"auto prefers {name} for this call"
-    else:
-        name, chosen = backend, _registry.BACKENDS[backend]
-        passed_over = f"it could run the call, but backend={backend!r} was named"
-    runs = not reasons[name]
-    reasons = {other: why or [passed_over] for other, why in reasons.items() if other != name or not runs}
-    if not runs:
+    reasons = {other: why or [passed_over] for other, why in reasons.items() if other != name}
+    if plan is None:
         return Explanation(None, None, reasons)
-    return Explanation(name, "none, the call is empty" if _is_empty(call) else chosen.kernel(call), reasons)
+    return Explanation(name, "none, the call is empty" if _is_empty(call) else plan.kernel(call), reasons)

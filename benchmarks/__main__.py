@@ -12,7 +12,19 @@ from tqdm import tqdm
 
 from attnlayers import available_backends
 
-from . import first_call, generations, int8, layer_grid, models, rivals, rivals_report, scaling, sparse, sparse_report
+from . import (
+    eager,
+    first_call,
+    generations,
+    int8,
+    layer_grid,
+    models,
+    rivals,
+    rivals_report,
+    scaling,
+    sparse,
+    sparse_report,
+)
 from .timing import machine_name
 from .workloads import WORKLOADS, Workload
 
@@ -40,6 +52,7 @@ def _sections(device: str, backend: str | None = None, brief: bool = False) -> d
         "generations": Section("cuda", generations.measure, generations.text),
         "layer": Section(device, partial(layer_grid.measure, device), layer_grid.text, layer_grid.plot),
         "scaling": Section(device, partial(scaling.measure, device), scaling.text),
+        "eager": Section("cuda", eager.measure, eager.text),
         "first-call": Section("cuda", first_call.measure, first_call.text),
         "int8": Section("cuda", int8.measure, int8.text),
         "models": Section("cuda", models.measure, models.text),

@@ -16,7 +16,6 @@ struct Params {
   int q_len, k_len, causal;
   float scale;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // The padding starts neighbouring rows in different banks.
 struct Tiles {

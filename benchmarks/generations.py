@@ -1,20 +1,20 @@
 """What each generation of attention kernel buys, from a float64 formula on the CPU to our fused kernels."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from attnlayers.kernels.cuda.compiler import Program
-from attnlayers.kernels.cuda.params import Record
-from attnlayers.kernels.cuda.toolchain import architecture_of
+from attnlayers.kernels.cuda.jit.compiler import Program, Target
+from attnlayers.kernels.cuda.jit.launch import Launches
+from attnlayers.kernels.cuda.jit.structs import Address, Pointer
+from attnlayers.kernels.cuda.jit.toolchain import architecture_of
 
 from .markdown import table
 from .problem import Problem, Results, textbook_attention
@@ -28,9 +28,20 @@ CASES = [
 ]
 
 _SOURCE = Path(__file__).resolve().with_name("first_generation.cu")
-_PARAMS = Record("4Q3if")
+_TENSORS = "query", "key", "value", "out"
 _THREADS, _TILE_Q, _TILE_K, _PADDING = 128, 64, 32, 4
 _HEAD_DIMS = range(8, 129, 8)
+
+
+class _Params(NamedTuple):
+    query: Pointer
+    key: Pointer
+    value: Pointer
+    out: Pointer
+    q_len: int
+    k_len: int
+    causal: int
+    scale: float
 
 
 @functools.cache
@@ -43,18 +54,16 @@ def first_generation_program(architecture: int, head_dim: int) -> Program:
         "TILE_K": _TILE_K,
         "PADDING": _PADDING,
         "SHARED_BYTES": shared_bytes,
-        "PARAMS_BYTES": _PARAMS.size,
-        # The disk cache's key covers the macros, but no source outside the package.
-        "SOURCE_DIGEST": hashlib.sha256(_SOURCE.read_bytes()).hexdigest(),
     }
     return Program(
-        source=str(_SOURCE),
+        source=_SOURCE,
         entry="first_generation",
-        arch=f"sm_{architecture}",
+        params=_Params,
+        target=Target(architecture),
         macros=tuple(macros.items()),
         threads=_THREADS,
         shared_bytes=shared_bytes,
-        starts_early=False,
+        uses_pdl=False,
         label=f"the sm{architecture} first-generation kernel for head dim {head_dim}",
     )
 
@@ -72,13 +81,14 @@ def first_generation(query: Tensor, key: Tensor, value: Tensor, *, causal: bool 
     if not query.is_cuda or any((tensor.dtype, tensor.device) != (torch.float16, query.device) for tensor in inputs):
         raise ValueError("the inputs must be float16, on one CUDA GPU")
 
-    from attnlayers.kernels.cuda import driver  # it needs the `cuda` extra
-
-    out = torch.empty_like(query)
-    device = query.get_device()
-    params = _PARAMS.pack(*map(Tensor.data_ptr, (*inputs, out)), q_len, k_len, causal, head_dim**-0.5)
-    blocks = batch * heads * math.ceil(q_len / _TILE_Q)
-    driver.launch(first_generation_program(architecture_of(device), head_dim), device, blocks, params)
+    out, device = torch.empty_like(query), query.get_device()
+    program, blocks = (
+        first_generation_program(architecture_of(device), head_dim),
+        batch * heads * math.ceil(q_len / _TILE_Q),
+    )
+    launches = Launches(device, _TENSORS)
+    launches.add(program, blocks, _Params(*map(Address, _TENSORS), q_len, k_len, causal, head_dim**-0.5))
+    launches.run((*inputs, out))
     return out
 
 

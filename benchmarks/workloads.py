@@ -169,3 +169,12 @@ WORKLOADS = {
 }
 
 FIRST_CALL_SECONDS = 5
+
+_SMALL_STEP, _LARGE_STEP = Case(2, 128, 8, 64, backward=True), Case(16, 1024, 8, 64, backward=True)
+# By wall time, each with its least speed-up over SDPA.
+EAGER_TRAINING = [
+    *((replace(_SMALL_STEP, **extra), 0.8) for extra in ({}, {"shortest": 18}, {"dropout": 0.1}, {"bias": "full"})),
+    (replace(_LARGE_STEP, dropout=0.1), 1.15),
+    (replace(_LARGE_STEP, bias="full"), 2),
+]
+NEW_LENGTH_FACTOR = 6  # the most host time at a new length, over SDPA's at one that it knows

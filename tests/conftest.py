@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attnlayers.kernels.cuda.toolchain import ToolchainError, find_toolchain
+from attnlayers.backends._plans import CACHE
+from attnlayers.kernels.cuda.jit.toolchain import ToolchainError, find_toolchain
 
 # No deadline: an example may compile a kernel. Fixtures here hold no state that examples could share.
 settings.register_profile(
@@ -31,6 +32,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    """A test may stand in for a device or a toolchain, which plans remember."""
+    CACHE.clear()
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

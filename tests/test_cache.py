@@ -33,6 +33,7 @@ from attnlayers import (
     available_backends,
     compare_backends,
 )
+from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
 from attnlayers.cache import _room, _step
 
@@ -416,7 +417,7 @@ def test_a_step_reaches_the_backend_as_intervals_and_blocks_share_the_bookkeepin
             model(x, mask=Chunked(2, 1), cache=cache)
         return len(seen.names)
 
-    with mock.patch.dict(BACKENDS, spy=Spy()), as_on_a_device():
+    with mock.patch.dict(BACKENDS, spy=Registered(Spy())), as_on_a_device():
         with_cache = launches(3) - launches(2)
         assert all(mask.dense is None and mask.blocks is None and mask.rows.end.shape == (2, 1) for mask in masks)
         model = language_model(num_layers=1, backend="spy", rotary=None)

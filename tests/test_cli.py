@@ -9,6 +9,7 @@ import torch
 import attnlayers
 from attnlayers import Backend, _selfcheck, available_backends
 from attnlayers._cli import main
+from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
 from attnlayers.masks._lowered import LoweredMask
 
@@ -61,7 +62,7 @@ def test_check_passes(device, capsys):
 @pytest.mark.parametrize("name", ["custom", "naive"])
 def test_check_catches_a_faulty_backend(name, case, fault, complaint, monkeypatch, capsys):
     monkeypatch.setattr(_selfcheck, "_CASES", [other for other in _selfcheck._CASES if other.name == case])
-    monkeypatch.setitem(BACKENDS, name, Faulty(fault))
+    monkeypatch.setitem(BACKENDS, name, Registered(Faulty(fault)))
     assert main(["check", "--device", "cpu"]) == 1
     failures = [line for line in capsys.readouterr().out.splitlines() if " FAILED (" in line]
     assert all(line.startswith(name) for line in failures)
@@ -102,7 +103,7 @@ def test_precompile_passes_its_flags_on(monkeypatch, capsys):
 
 
 def test_precompile_reports_errors_without_a_traceback(monkeypatch, capsys):
-    from attnlayers.kernels.cuda.toolchain import ToolchainError
+    from attnlayers.kernels.cuda.jit.toolchain import ToolchainError
 
     def lacks_toolchain(*args, **kwargs):
         yield "first"

@@ -19,6 +19,7 @@ from attnlayers import (
     available_backends,
     compare_backends,
 )
+from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
 from attnlayers.layers import _measure, _reference
 
@@ -72,9 +73,9 @@ def test_error_is_measured_against_float64(device):
 
 
 def test_a_backend_that_does_not_run_gets_its_reason(device, monkeypatch):
-    monkeypatch.setitem(BACKENDS, "absent", Altered(unavailable=["needs a TPU"]))
-    monkeypatch.setitem(BACKENDS, "picky", Altered(refusals=["too short", "too wide"]))
-    monkeypatch.setitem(BACKENDS, "greedy", Altered(lambda out: out.new_empty(2**55)))
+    monkeypatch.setitem(BACKENDS, "absent", Registered(Altered(unavailable=["needs a TPU"])))
+    monkeypatch.setitem(BACKENDS, "picky", Registered(Altered(refusals=["too short", "too wide"])))
+    monkeypatch.setitem(BACKENDS, "greedy", Registered(Altered(lambda out: out.new_empty(2**55))))
     comparison = compare_backends(MultiHeadAttention(8, 2, device=device), torch.randn(1, 3, 8, device=device))
     reasons = {"absent": "unavailable: needs a TPU", "picky": "refused: too short; too wide", "greedy": "out of memory"}
     for name, reason in reasons.items():
@@ -85,7 +86,7 @@ def test_a_backend_that_does_not_run_gets_its_reason(device, monkeypatch):
 
 def test_time_is_a_median(monkeypatch):
     delays = iter([0.0, 0.0, 0.7])  # the run that gives the error, the warm-up, then an outlier
-    monkeypatch.setitem(BACKENDS, "slow", Altered(lambda out: time.sleep(next(delays, 0.02)) or out))
+    monkeypatch.setitem(BACKENDS, "slow", Registered(Altered(lambda out: time.sleep(next(delays, 0.02)) or out)))
     assert 0.02 <= compare_backends(MultiHeadAttention(8, 2), torch.randn(1, 3, 8))["slow"].seconds < 0.2
 
 
@@ -95,7 +96,7 @@ def test_memory_is_the_peak_not_the_sum(device, monkeypatch):
             out.new_empty(2**22)
         return out
 
-    monkeypatch.setitem(BACKENDS, "scratch", Altered(with_scratch))
+    monkeypatch.setitem(BACKENDS, "scratch", Registered(Altered(with_scratch)))
     comparison = compare_backends(MultiHeadAttention(8, 2, device=device), torch.randn(1, 3, 8, device=device))
     assert 2**24 <= comparison["scratch"].peak_bytes < 2**25
     assert comparison["naive"].peak_bytes < 2**23
@@ -127,8 +128,8 @@ def test_every_float_tensor_of_a_nested_output_counts(monkeypatch):
         extremes = x.new_tensor([-torch.inf, torch.nan, torch.finfo(x.dtype).min])
         return x * 1e6, None, {"ids": torch.arange(3), "parts": [x[:0], Box(torch.cat([layer(x).flatten(), extremes]))]}
 
-    monkeypatch.setitem(BACKENDS, "off", Altered(lambda out: out + 1))
-    monkeypatch.setitem(BACKENDS, "nan", Altered(lambda out: out * torch.nan))
+    monkeypatch.setitem(BACKENDS, "off", Registered(Altered(lambda out: out + 1)))
+    monkeypatch.setitem(BACKENDS, "nan", Registered(Altered(lambda out: out * torch.nan)))
     comparison = compare_backends(Around(nested), torch.randn(1, 4, 8))
     assert comparison["sdpa"].error < 1e-5 and comparison["off"].error > 0.1 and comparison["nan"].error == torch.inf
 

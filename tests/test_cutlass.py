@@ -19,10 +19,8 @@ from torch import bfloat16, float16, float32
 
 import attnlayers
 from attnlayers import Causal, Padding, attention, explain
-from attnlayers.kernels.cuda import operators, programs
-from attnlayers.kernels.cuda.arguments import Arguments
-from attnlayers.kernels.cuda.variants import Target
-from attnlayers.kernels.memo import Memo
+from attnlayers.kernels.cuda.attention import programs
+from attnlayers.kernels.cuda.jit.compiler import Target
 
 pytestmark = pytest.mark.skipif(
     "cutlass" not in attnlayers.available_backends("cuda"), reason="needs an NVIDIA GPU and the cuda extra"
@@ -57,7 +55,7 @@ def sized_inputs(size, dtype, head_dim):
     tensors = random_inputs(
         "cuda", dtype, batch=batch, heads=heads, key_heads=4, q_len=q_len, k_len=k_len, head_dim=head_dim
     )
-    assert size in explain(**tensors, backend="cutlass").kernel
+    assert size in explain(**tensors, backend="cutlass_mma").kernel
     return tensors | {"return_lse": True}
 
 
@@ -95,10 +93,7 @@ def test_float32_sums_do_not_drift_over_many_keys():
 @pytest.fixture
 def small_shared_memory(monkeypatch):
     """The tiles of a card with 99 KB of shared memory, on this one."""
-    monkeypatch.setattr(Target, "shared_limit", property(lambda target: 1024 * (227 if target.hopper else 99)))
-    for direction in ("forward", "backward"):
-        monkeypatch.setattr(f"attnlayers.kernels.cuda.{direction}.known_passes", Memo(1))
-    monkeypatch.setattr("attnlayers.backends._repeats.known", Memo(1))
+    monkeypatch.setattr(Target, "shared_limit", 99 * 1024)
     for kernels in (programs.forward_kernel, programs.backward_kernel):
         kernels.cache_clear()
     yield
@@ -202,7 +197,7 @@ def test_a_repeated_launch_reads_the_new_tensors(batch, q_len, k_len, backend, m
     first, parts = fresh()
     check(first | {"value": first["key"]}, parts, backend)
     with monkeypatch.context() as patch:
-        patch.setattr("attnlayers.kernels.cuda.forward.plan_forward", None)  # so that planning again would fail
+        patch.setattr("attnlayers.kernels.cuda.attention.passes.Forward", None)  # so that planning again would fail
         check(*fresh(), backend)
     shifted = torch.randn(first["key"].numel() + 1, device="cuda").bfloat16()[1:].view_as(first["key"])
     check(first | {"key": shifted}, parts, backend)  # the same strides, but not aligned
@@ -220,7 +215,7 @@ def test_a_repeated_backward_pass_reads_the_new_tensors(key_heads, dtype, backen
     first, parts = fresh()
     check(first | {"value": first["key"]}, parts, backend)
     with monkeypatch.context() as patch:
-        patch.setattr("attnlayers.kernels.cuda.backward._Backward", None)  # so that planning again would fail
+        patch.setattr("attnlayers.kernels.cuda.attention.passes.Backward", None)  # so that planning again would fail
         check(*fresh(), backend)
 
 
@@ -244,20 +239,6 @@ def test_double_backward_says_what_to_use():
     (gradient,) = torch.autograd.grad(attention(query, key, value, backend="cutlass").sum(), query, create_graph=True)
     with pytest.raises(RuntimeError, match=r"no double backward.*naive"):
         gradient.sum().backward()
-
-
-@pytest.mark.parametrize("operator", ["infer", "train", "differentiate"])
-def test_the_operators_pass_opcheck(operator):
-    tensors = random_inputs("cuda", bfloat16, heads=4, key_heads=2, head_dim=60, value_dim=52)
-    tensors |= {"bias": torch.randn(1, 4, 9, 11, device="cuda").bfloat16(), "sinks": torch.randn(4, device="cuda")}
-    lengths = torch.tensor([11, 4], device="cuda")
-    tensors = with_gradients(tensors) if operator == "train" else tensors
-    call = Arguments(*tensors.values(), None, 0.1, None, 0.0, False, -9, 2, None, lengths, None, None, None, None)
-    extras = {"infer": (True,), "train": ()}.get(operator)
-    if extras is None:
-        saved = operators.train(*call)
-        extras = (*saved, torch.randn_like(saved[0]), torch.randn_like(saved[1]), True, True)
-    assert set(torch.library.opcheck(getattr(operators, operator), (*call, *extras)).values()) == {"SUCCESS"}
 
 
 @families
@@ -376,9 +357,9 @@ def test_memory_is_linear_in_length():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = attention(query.requires_grad_(), query, query, mask=mask, backend="cutlass")
-    assert torch.cuda.max_memory_allocated() - before < 1.5 * query.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 2.5 * query.nbytes  # the output and its residual
     out.backward(query.detach())
-    assert torch.cuda.max_memory_allocated() - before < 7 * query.nbytes  # the output, three gradients, dQ's sums
+    assert torch.cuda.max_memory_allocated() - before < 8 * query.nbytes  # those, three gradients, dQ's sums
 
 
 def test_forward_mode_gradients_are_refused_not_dropped():

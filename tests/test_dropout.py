@@ -16,7 +16,7 @@ from contract import (
 from reference import error, exact_attention
 from torch.utils.checkpoint import checkpoint
 
-from attnlayers import Causal, Padding, attention
+from attnlayers import Causal, Padding, RelPositionMultiHeadAttention, attention
 
 RATE = 0.3
 
@@ -128,3 +128,16 @@ def test_compiled_recomputation_repeats_the_draw(device, checkpointed, budget, w
 def test_inductor_repeats_the_draw_with_no_memory_budget(device, backend):
     arguments = with_gradients(revealing_call(device, torch.float16 if device == "cuda" else torch.float32))
     check_compiled(arguments, backend, "inductor", checkpointed=False, budget=0.0)
+
+
+@pytest.mark.parametrize("backend", ["block_sparse", "relative"])
+def test_two_compiled_calls_on_the_same_tensors_draw_apart(device, backend):
+    layer = RelPositionMultiHeadAttention(16, 1, dropout=0.5, device=device)
+    x = torch.randn(1, 1100, 16, device=device, requires_grad=True)  # long enough to be taken in blocks
+
+    def once():
+        return layer(x) if backend == "relative" else attention(*[x[None]] * 3, dropout_p=0.5, backend=backend)
+
+    torch.compiler.reset()
+    first, second = torch.compile(lambda: (once(), once()), fullgraph=True, backend="aot_eager_decomp_partition")()
+    assert not torch.equal(first, second)

@@ -8,8 +8,7 @@ import torch
 from contract import TUNED_FOR, needs_cuda
 from reference import Definitions, error, exact_attention
 
-from attnlayers.kernels.cuda.compiler import cache_key, compile_program
-from attnlayers.kernels.cuda.variants import Target
+from attnlayers.kernels.cuda.jit.compiler import Target, _digest, cache_key, compile_program
 from benchmarks import generations
 from benchmarks.generations import first_generation, first_generation_program
 from benchmarks.problem import Problem
@@ -25,7 +24,7 @@ def test_the_kernel_compiles_cleanly(cuda_toolchain, architecture, head_dim):
     program = first_generation_program(architecture, head_dim)
     cubin, log = compile_program(program)
     assert program.entry.encode() in cubin
-    assert program.shared_bytes <= Target(architecture, hopper=False).shared_limit
+    assert program.shared_bytes <= Target(architecture).shared_limit
     assert "warning" not in log, log
     if cuda_toolchain.nvrtc_version in TUNED_FOR:
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log) == ["0", "0", "0"]
@@ -36,6 +35,7 @@ def test_an_edit_of_the_source_misses_the_disk_cache(cuda_toolchain, monkeypatch
 
     def key_of(code):
         source.write_text(code)
+        _digest.cache_clear()  # as in a new process
         return cache_key(first_generation_program.__wrapped__(90, 64))
 
     assert key_of("// one") == key_of("// one") != key_of("// another")

@@ -6,7 +6,8 @@ from contract import needs_cuda
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnlayers.kernels.cuda.variants import Target
+from attnlayers.kernels.cuda.int8 import launch
+from attnlayers.kernels.cuda.jit.compiler import Target
 from attnlayers.kernels.int8 import portable
 
 pytestmark = needs_cuda
@@ -16,12 +17,10 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 @pytest.fixture(params=["own", "mma.sync"])
 def product(request, monkeypatch):
     """The launcher, with this card's kernels or with those that serve every card."""
-    from attnlayers.kernels.cuda import int8_linear
-
     if request.param == "mma.sync":
-        architecture = int8_linear.target_for(0).architecture
-        monkeypatch.setattr(int8_linear, "target_for", lambda _: Target(architecture, hopper=False))
-    return int8_linear.int8_linear
+        architecture = launch.target_for(0).architecture
+        monkeypatch.setattr(launch, "target_for", lambda _: Target(architecture))
+    return launch.int8_linear
 
 
 def operands(tokens, width, features, dtype, outlier_share=0.02):

@@ -9,16 +9,19 @@ import pytest
 import torch
 
 from attnlayers._cli import main
-from attnlayers.kernels.cuda import cache, compiler, toolchain
-from attnlayers.kernels.cuda.programs import step_program
-from attnlayers.kernels.cuda.variants import Target
+from attnlayers.kernels.cuda.attention import structs
+from attnlayers.kernels.cuda.attention.families import MMA
+from attnlayers.kernels.cuda.attention.programs import step_program
+from attnlayers.kernels.cuda.jit import compiler, toolchain
+from attnlayers.kernels.cuda.jit import disk_cache as cache
 from attnlayers.kernels.int8 import operators as int8_operators
 
-SMALLEST = step_program("finish_backward", Target(80, hopper=False), torch.float16)
+SMALLEST = step_program(structs.FinishBackward, MMA, 80, torch.float16)
 COMPILE_SMALLEST = """
 import sys, torch
-from attnlayers.kernels.cuda import compiler, programs, variants
-program = programs.step_program("finish_backward", variants.Target(80, hopper=False), torch.float16)
+from attnlayers.kernels.cuda.jit import compiler
+from attnlayers.kernels.cuda.attention import families, programs, structs
+program = programs.step_program(structs.FinishBackward, families.MMA, 80, torch.float16)
 sys.stdout.buffer.write(compiler.cached_cubin(program))
 """
 
@@ -70,13 +73,24 @@ def test_processes_fill_the_cache_at_once(cuda_toolchain, folder):
 
 
 def test_the_key_follows_source_flags_and_toolchain(cuda_toolchain, monkeypatch):
-    keys = {compiler.cache_key(SMALLEST), compiler.cache_key(SMALLEST._replace(arch="sm_89"))}
+    keys = {compiler.cache_key(SMALLEST), compiler.cache_key(SMALLEST._replace(target=compiler.Target(89)))}
     keys.add(compiler.cache_key(SMALLEST._replace(macros=(*SMALLEST.macros, ("MORE", 1)))))
-    monkeypatch.setattr(compiler, "_sources_digest", lambda: "edited")
+    monkeypatch.setattr(compiler, "_digest", lambda source: "edited")
     keys.add(compiler.cache_key(SMALLEST))
     monkeypatch.setattr(compiler, "find_toolchain", lambda: cuda_toolchain._replace(fingerprint="upgraded"))
     keys.add(compiler.cache_key(SMALLEST))
     assert len(keys) == 5
+
+
+def test_the_key_follows_a_header_that_another_includes(cuda_toolchain, tmp_path):
+    (tmp_path / "kernel.cu").write_text('#include "outer.cuh"')
+    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"')
+    keys = set()
+    for text in ("// before", "// after"):
+        (tmp_path / "inner.cuh").write_text(text)
+        compiler._digest.cache_clear()
+        keys.add(compiler.cache_key(SMALLEST._replace(source=tmp_path / "kernel.cu")))
+    assert len(keys) == 2
 
 
 def test_a_compile_error_carries_the_log(cuda_toolchain):
@@ -131,6 +145,7 @@ def test_a_card_that_is_newer_than_the_compiler_is_named(cuda_toolchain, monkeyp
     monkeypatch.setattr(toolchain, "_newest_cuda_of_driver", lambda: 13)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "future card")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(9, 0), (99, 0)][device])
+    monkeypatch.setattr(toolchain, "architecture_of", toolchain.architecture_of.__wrapped__)
     toolchain.check_compiles_for(0)
     for needs_kernels in (toolchain.check_compiles_for, int8_operators._product_on_gpu):
         with pytest.raises(toolchain.ToolchainError, match="too old for the future card; upgrade it"):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from attnlayers.kernels.cuda import params
-from attnlayers.kernels.cuda.tiling import key_splits, size_class
-from attnlayers.kernels.cuda.variants import SizeClass
+from attnlayers.kernels.cuda.attention.geometry import divisor
+from attnlayers.kernels.cuda.attention.tiling import key_splits, size_class
+from attnlayers.kernels.cuda.attention.variants import SizeClass
 
 LARGEST = 2**31 - 1
 
@@ -16,7 +16,7 @@ LARGEST = 2**31 - 1
 @example(7, LARGEST)
 @example(2**30 + 1, LARGEST)
 def test_a_divisor_gives_the_exact_quotient(value, number):
-    _, reciprocal, shift = params.DIVISOR.unpack(params.divisor(value))
+    _, reciprocal, shift = divisor(value)
     multiple = number // value * value
     for dividend in (number, multiple, max(0, multiple - 1)):
         assert 2 * dividend * reciprocal >> 32 + shift == dividend // value

@@ -101,15 +101,14 @@ LOCAL_MASKS = {
 @pytest.mark.parametrize("name", LOCAL_MASKS)
 def test_planning_a_local_mask_takes_linear_work(name):
     """Both passes follow this plan, and their steps' work is counted in test_block_sparse.py."""
-    from attnlayers.kernels.cpu.weights import Operands, TiledCall
-    from attnlayers.masks._lowered import Extent
+    from attnlayers._validation import checked_call
+    from attnlayers.kernels.cpu.weights import TiledCall
 
     def work(length):
-        heads, cpu = torch.zeros(1, 1, length, 1), torch.device("cpu")
+        heads = torch.zeros(1, 1, length, 1)
         with Elements() as elements:
-            mask = LOCAL_MASKS[name](length)._lower(Extent(1, 1, length, length, cpu))
-            seen = (*mask.key_intervals(length, length, cpu), mask.dense)
-            list(TiledCall(Operands(heads, heads, heads, None, None, *seen, None, None, 1, 1, 1.0, None, 0.0)).steps())
+            call = checked_call(heads, heads, heads, LOCAL_MASKS[name](length), None, 1.0, 0.0, None, None, False)
+            list(TiledCall(call._operands_by_row(), None).steps())
         return elements.total
 
     assert work(2**18) < 16.5 * work(2**14)

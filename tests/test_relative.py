@@ -29,6 +29,7 @@ from attnlayers import (
     compare_backends,
 )
 from attnlayers.backends import _registry
+from attnlayers.backends._registered import Registered
 
 
 def random_layer(*sizes, **options):
@@ -152,7 +153,7 @@ class Counting(Backend):
 @pytest.mark.parametrize("mask", [None, Window(20, 9), Chunked(16, 2) & Padding([700])], ids=str)
 def test_memory_is_linear_and_so_is_work_under_a_local_mask(monkeypatch, mask):
     def measure(length):
-        monkeypatch.setitem(_registry.BACKENDS, "counting", counter := Counting())
+        monkeypatch.setitem(_registry.BACKENDS, "counting", Registered(counter := Counting()))
         with Work() as work:
             random_layer(4, 1, backend="counting")(torch.randn(1, length, 4), mask=mask).sum().backward()
         return max(work.largest, *counter.scores), sum(counter.scores)

@@ -1,4 +1,4 @@
-"""A call that is like an earlier one skips the checks and the dispatcher, and must not show it."""
+"""A call that is like an earlier one reuses its plan and its launches, and must not show it."""
 
 import gc
 import weakref
@@ -48,7 +48,7 @@ def seen():
 @pytest.mark.parametrize(("q_len", "head_dim"), [(1, 64), (70, 64), (9, 60)])
 def test_repeats_read_their_own_tensors_and_masks(q_len, head_dim, dtype, backend, monkeypatch):
     check(fresh(dtype, q_len, head_dim), [], backend)
-    monkeypatch.setattr("attnlayers.backends._cutlass.Cutlass.run", None)  # so that the long way would fail
+    monkeypatch.setattr("attnlayers.backends._cutlass.Cutlass.plan", None)  # so that planning again would fail
     for parts in 2 * MASKS:
         check(fresh(dtype, q_len, head_dim), parts, backend)
 
@@ -103,7 +103,7 @@ def test_transforms_are_still_refused(seen):
         attention(torch.autograd.forward_ad.make_dual(query, query), **seen, backend="cutlass")
 
 
-def test_modes_and_profilers_still_see_the_operator(seen):
+def test_a_mode_sees_the_operator_and_a_profiler_the_usual_route(seen):
     names = []
 
     class Listing(TorchDispatchMode):
@@ -115,7 +115,10 @@ def test_modes_and_profilers_still_see_the_operator(seen):
         attention(**seen, backend="cutlass")
     with torch.autograd.profiler.profile() as profile:
         attention(**seen, backend="cutlass")
-    assert "attnlayers::_cuda_infer" in set(names) & {event.name for event in profile.function_events}
+    assert "attnlayers::_attention_infer" in names
+    assert {event.name for event in profile.function_events if "attnlayers::" in event.name} == {
+        "attnlayers::attention"
+    }
 
 
 def test_no_tensor_is_kept_alive():
@@ -130,7 +133,7 @@ def test_no_tensor_is_kept_alive():
 def test_auto_gives_brief_training_to_sdpa_whatever_ran_before():
     def ran_ours(mask=None, dtype=float32, length=40, **options):
         tensors = with_gradients(random_inputs("cuda", dtype, q_len=length, k_len=length, head_dim=64))
-        is_ours = "_Train" in type(attention(**tensors, mask=mask, **options).grad_fn).__name__
+        is_ours = "_Attention" in type(attention(**tensors, mask=mask, **options).grad_fn).__name__
         assert attnlayers.explain(**tensors, mask=mask, **options).backend == ("cutlass" if is_ours else "sdpa")
         return is_ours
 
@@ -151,5 +154,5 @@ def test_a_graph_of_brief_training_captures_our_kernels():
         out = attention(**tensors)
         captured = torch.autograd.grad(out.square().sum(), tensors["key"])
     graph.replay()
-    assert "_Train" in out.grad_fn.name()
+    assert "_Attention" in out.grad_fn.name()
     torch.testing.assert_close(captured, eager, atol=2e-5, rtol=0)

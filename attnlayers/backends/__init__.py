@@ -1,5 +1,6 @@
 """The backends, and what it takes to add one."""
 
+from . import _operators  # noqa: F401
 from ._base import AttentionCall, Backend, UnsupportedError
 from ._registry import available_backends, register_backend
 

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from .._torch_private import constant_when_compiled
-from ..kernels.ascend import toolchain, vendor
+from ..kernels.ascend import passes, toolchain, vendor
 from ..kernels.ascend.configurations import DIMS, DTYPES, MAX_LENGTH, MAX_ROWS, padded_dim
-from ..kernels.ascend.operators import triton_attention
 from ..kernels.block_lists import GRAIN, ceil_div
+from ..kernels.operands import InputGradients, Operands, Results, Upstream
 from ..masks._lowered import LoweredMask
-from ._base import AttentionCall, Backend
-from ._operator_calls import dense_mask_to_keep, transform_refusals
+from ._base import AttentionCall
+from ._kernels import KernelPlan, Kernels
+from ._plans import Outputs, Plan
+from ._spec import Spec
 
 _VENDOR_OPERATOR = "torch_npu.npu_block_sparse_attention"
 
@@ -32,22 +34,59 @@ def _vendor_problems() -> tuple[str, ...]:
     return toolchain.vendor_problems()
 
 
-class Ascend(Backend):
+class Ascend(Kernels):
+    native = ("return_lse", "signed_scale", "sinks", "dropout_p", "bias")
+
     def unavailable(self, device: torch.device) -> list[str]:
         return list(_installation_problems(device.index))
 
+    def plan(self, spec: Spec) -> Plan | list[str]:
+        reasons = self.unavailable(spec.device)
+        if spec.dtype not in DTYPES:
+            reasons.append(f"dtype: on an NPU it takes float16, bfloat16 and float32, got {spec.dtype}; cast")
+        if spec.head_dim > DIMS[-1] or spec.value_dim > DIMS[-1]:
+            reasons.append(f"head dim: it takes up to {DIMS[-1]}, got {spec.head_dim} and {spec.value_dim}")
+        return reasons if reasons else _AscendPlan(self)
+
+    def empty_results(self, operands: Operands) -> Results:
+        return passes.empty_results(operands)
+
+
+class _AscendPlan(KernelPlan):
+    """The vendor's operator has limits on the mask, so each call takes its own route."""
+
     def refusals(self, call: AttentionCall) -> list[str]:
-        reasons = transform_refusals(call)
         if not (vendor_refusals := _vendor_refusals(call)):
-            return reasons
-        reasons += _triton_refusals(call)
-        if not _installation_problems(call.query.device.index) and (problems := _triton_problems()):
+            return []
+        (batch, heads, q_len, _), reasons = call.query.shape, []
+        longest = max(q_len, call.key.shape[2])
+        if longest > MAX_LENGTH or batch * heads * (longest + GRAIN) > MAX_ROWS:
+            reasons.append(
+                f"size: lengths must be at most {MAX_LENGTH}, and batch × heads × (length + {GRAIN}) at most "
+                f"{MAX_ROWS}; split the call"
+            )
+        if problems := _triton_problems():
             reasons += [*problems, f"{_VENDOR_OPERATOR} cannot stand in: {'; '.join(vendor_refusals)}"]
         return reasons
 
-    def run(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        out, lse = _run_triton(call) if _vendor_refusals(call) else _run_vendor(call)
+    def run(self, call: AttentionCall) -> Outputs:
+        out, lse = super().run(call) if _vendor_refusals(call) else _run_vendor(call)
         return out, lse if call.return_lse else None
+
+    def operands(self, call: AttentionCall) -> Operands:
+        """The Triton kernels read only the lists of a layout, so unless those are exact a dense mask hides the rest."""
+        mask = call._mask
+        if mask.blocks is not None and not mask.blocks.is_exact:
+            pattern = LoweredMask(blocks=mask.blocks, dense=mask.dense)
+            dense = pattern.to_dense(call.query.shape[2], call.key.shape[2], call.query.device)
+            call = call._with(_mask=LoweredMask(*mask[:-1], dense=dense))
+        return call._operands_by_row()
+
+    def forward(self, operands: Operands, return_lse: bool) -> Results:
+        return passes.forward(operands, return_lse)
+
+    def backward(self, operands: Operands, results: Results, upstream: Upstream) -> InputGradients:
+        return passes.backward(operands, results, upstream)
 
     def kernel(self, call: AttentionCall) -> str:
         if not (reasons := _vendor_refusals(call)):
@@ -56,25 +95,6 @@ class Ascend(Backend):
         if (blocks := call._mask.blocks) is not None and not blocks.is_exact:
             kernels += f", with the layout as a Tq × Tk mask since its blocks are no multiples of {GRAIN}"
         return f"{kernels} (not {_VENDOR_OPERATOR}: {'; '.join(reasons)})"
-
-
-def _triton_refusals(call: AttentionCall) -> list[str]:
-    batch, heads, q_len, head_dim = call.query.shape
-    _, _, k_len, value_dim = call.value.shape
-    longest = max(q_len, k_len)
-    reasons = []
-    if call.query.dtype not in DTYPES:
-        reasons.append(f"dtype: on an NPU it takes float16, bfloat16 and float32, got {call.query.dtype}; cast")
-    if head_dim > DIMS[-1] or value_dim > DIMS[-1]:
-        reasons.append(f"head dim: it takes up to {DIMS[-1]}, got {head_dim} and {value_dim}")
-    if call.softcap is not None:
-        reasons.append("softcap: the NPU kernels have none")
-    if longest > MAX_LENGTH or batch * heads * (longest + GRAIN) > MAX_ROWS:
-        reasons.append(
-            f"size: lengths must be at most {MAX_LENGTH}, and batch × heads × (length + {GRAIN}) at most "
-            f"{MAX_ROWS}; split the call"
-        )
-    return reasons
 
 
 def _vendor_refusals(call: AttentionCall) -> list[str]:
@@ -94,7 +114,6 @@ def _vendor_refusals(call: AttentionCall) -> list[str]:
         or not mask._replace(blocks=None).is_band(),
         "it takes no bias": call.bias is not None,
         "it has no dropout": call.dropout_p > 0,
-        "it has no softcap": call.softcap is not None,
         "it takes no sinks": call.sinks is not None,
         "it is documented only for a positive scale": call.scale <= 0,
         "its LSE has no gradient": needs_gradients and call.return_lse,
@@ -110,17 +129,3 @@ def _run_vendor(call: AttentionCall) -> tuple[Tensor, Tensor]:
     shape = (1, 1, ceil_div(query.shape[2], GRAIN), ceil_div(key.shape[2], GRAIN))
     layout = torch.ones(shape, dtype=torch.bool, device=query.device)
     return vendor.vendor_attention(query, key, call.value, layout, GRAIN, GRAIN, call.scale)
-
-
-def _run_triton(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    mask, device = call._mask, call.query.device
-    batch, _, q_len, _ = call.query.shape
-    k_len = call.key.shape[2]
-    if mask.blocks is not None and not mask.blocks.is_exact:
-        dense = LoweredMask(blocks=mask.blocks, dense=mask.dense).to_dense(q_len, k_len, device)
-    else:
-        dense = dense_mask_to_keep(call)
-    start, end = (bound.expand(batch, -1) for bound in mask.key_intervals(q_len, k_len, device))
-    return triton_attention(
-        *call.zero_padded(), call.bias, call.sinks, dense, start, end, mask.blocks, call.scale, call.dropout_p
-    )

@@ -1,12 +1,16 @@
 """What a backend is given, and what it answers."""
 
 import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..masks._lowered import LoweredMask
+from ..kernels.broadcasts import unexpanded
+from ..kernels.operands import Operands
+from ..kernels.scoring import Scoring
+from ..masks._lowered import LoweredMask, Span
 
 
 class UnsupportedError(RuntimeError):
@@ -57,6 +61,37 @@ class AttentionCall:
         if (real := self._mask.keys.contains(key.shape[2])) is not None:
             key, value = torch.where(real[:, None, :, None], key, 0), torch.where(real[:, None, :, None], value, 0)
         return query, key, value
+
+    @property
+    def _scoring(self) -> Scoring:
+        return Scoring(self.scale, self.softcap)
+
+    def _with(self, **changes: Any) -> "AttentionCall":
+        """`dataclasses.replace`, which torch.compile cannot trace."""
+        return AttentionCall(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
+
+    def _dense_to_keep(self) -> Tensor | None:
+        """The caller's mask may change before backward. A copy's broadcast dims stay small."""
+        dense = self._mask.dense
+        return unexpanded(dense).clone() if dense is not None and self.requires_grad else dense
+
+    def _operands(self) -> Operands:
+        mask, blocks = self._mask, self._mask.blocks
+        lowest = -self.query.shape[2] if mask.min_diagonal is None else mask.min_diagonal
+        highest = self.key.shape[2] if mask.max_diagonal is None else mask.max_diagonal
+        rows, columns = (1, 1) if blocks is None else (blocks.rows, blocks.columns)
+        tensors = (self.query, self.key, self.value, self.bias, self.sinks, *mask.tensors())
+        return Operands.of(tensors, (rows, columns, lowest, highest, self.dropout_p, self._scoring))
+
+    def _operands_by_row(self) -> Operands:
+        """For kernels that know no padding and no diagonals: those are zeroed, and folded into each row's interval."""
+        query, key, value = self.zero_padded()
+        rows = Span(*self._mask.key_intervals(query.shape[2], key.shape[2], query.device))
+        mask = LoweredMask(rows=rows, blocks=self._mask.blocks, dense=self._dense_to_keep())
+        return self._with(query=query, key=key, value=value, _mask=mask)._operands()
+
+
+_FIELDS = tuple(member.name for member in fields(AttentionCall))
 
 
 class Backend(abc.ABC):

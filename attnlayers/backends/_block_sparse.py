@@ -1,32 +1,28 @@
 """Computes only the blocks that the mask leaves visible, with each device's own kernels."""
 
 import torch
-from torch import Tensor
 
 from ._ascend import Ascend
-from ._base import AttentionCall, Backend
 from ._cpu_tiles import CpuTiles
-from ._cutlass import Cutlass
+from ._cutlass import CUTLASS
+from ._plans import Plan, Planner, plan_of
+from ._spec import Spec
 
-_BY_DEVICE: dict[str, Backend] = {
-    "cpu": CpuTiles(),
-    "cuda": Cutlass(),
-    "npu": Ascend(),
-}
+_BY_DEVICE: dict[str, Planner] = {"cpu": CpuTiles("cpu"), "cuda": CUTLASS, "npu": Ascend("ascend")}
 
 
-class BlockSparseBackend(Backend):
+class BlockSparseBackend(Planner):
+    def takes(self, feature: str) -> bool:
+        return True  # the device's own backend decides
+
     def unavailable(self, device: torch.device) -> list[str]:
         if device.type not in _BY_DEVICE:
             return [f"device: it runs on {', '.join(_BY_DEVICE)}, got {device.type}"]
         return _BY_DEVICE[device.type].unavailable(device)
 
-    def refusals(self, call: AttentionCall) -> list[str]:
-        kind = call.query.device.type
-        return _BY_DEVICE[kind].refusals(call) if kind in _BY_DEVICE else []
+    def plan(self, spec: Spec) -> Plan | list[str]:
+        kind = spec.device.type
+        return plan_of(_BY_DEVICE[kind], spec) if kind in _BY_DEVICE else self.unavailable(spec.device)
 
-    def run(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        return _BY_DEVICE[call.query.device.type].run(call)
 
-    def kernel(self, call: AttentionCall) -> str:
-        return _BY_DEVICE[call.query.device.type].kernel(call)
+BLOCK_SPARSE = BlockSparseBackend()

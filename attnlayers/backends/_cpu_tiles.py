@@ -1,50 +1,46 @@
 """`block_sparse` on the CPU."""
 
 import torch
-from torch import Tensor
 
 from .._replay import draw_seed
-from ..kernels.cpu.operators import tiled_attention
+from .._torch_private import without_function_modes
+from ..kernels.cpu import passes
 from ..kernels.cpu.plan import tile_shape
-from ..masks._lowered import LoweredMask
-from ._base import AttentionCall, Backend
-from ._operator_calls import dense_mask_to_keep, transform_refusals
-from ._redraw import may_redraw, repeatable_dropout
+from ..kernels.cpu.weights import working_dtype
+from ..kernels.operands import InputGradients, Operands, Results, Upstream
+from ._base import AttentionCall
+from ._kernels import KernelPlan, Kernels
+from ._plans import Plan
+from ._spec import Spec
 
 
-class CpuTiles(Backend):
-    def refusals(self, call: AttentionCall) -> list[str]:
-        return transform_refusals(call)
+class CpuTiles(Kernels):
+    native = ("return_lse", "softcap", "signed_scale", "sinks", "dropout_p", "bias")
 
-    def run(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        mask = call._mask
-        out, lse = tiled_attention(
-            call.return_lse,
-            *call.zero_padded(),
-            call.bias,
-            call.sinks,
-            *mask.key_intervals(call.query.shape[2], call.key.shape[2], call.query.device),
-            dense_mask_to_keep(call),
-            None if mask.blocks is None else mask.blocks.layout,
-            _seed(call) if call.dropout_p else None,
-            *_block_shape(mask),
-            call.scale,
-            call.softcap,
-            call.dropout_p,
-        )
-        return out, lse if call.return_lse else None
+    def plan(self, spec: Spec) -> Plan:
+        return _CpuPlan(self)
+
+    def empty_results(self, operands: Operands) -> Results:
+        query, rows = operands.query, operands.query.shape[:3]
+        out, lse = query.new_empty(*rows, operands.value.shape[3]), query.new_empty(rows, dtype=working_dtype(query))
+        return Results(out, lse, query.new_empty(0), query.new_empty((), dtype=torch.int64))
+
+
+class _CpuPlan(KernelPlan):
+    def operands(self, call: AttentionCall) -> Operands:
+        return call._operands_by_row()
+
+    def forward(self, operands: Operands, return_lse: bool) -> Results:
+        with torch.autocast("cpu", enabled=False), without_function_modes():
+            seed = draw_seed() if operands.dropout_p else None
+            return Results(*passes.forward(operands, seed, return_lse), operands.query.new_empty(0), seed)
+
+    def backward(self, operands: Operands, results: Results, upstream: Upstream) -> InputGradients:
+        # It may be called under the caller's autocast or default device.
+        with torch.autocast("cpu", enabled=False), without_function_modes():
+            return passes.backward(operands, results.seed if operands.dropout_p else None, upstream)
 
     def kernel(self, call: AttentionCall) -> str:
-        rows, columns = tile_shape(call.query.shape[2], call.key.shape[2], *_block_shape(call._mask))
+        operands = call._operands()
+        rows, columns = tile_shape(call.query.shape[2], call.key.shape[2], operands.block_rows, operands.block_columns)
         return f"batched products over the visible tiles of up to {rows} × {columns}"
-
-
-def _seed(call: AttentionCall) -> Tensor:
-    if not may_redraw(call):
-        return draw_seed()
-    bits = repeatable_dropout(torch.ones(62, device="cpu"), 0.5) != 0
-    return (bits.long() << torch.arange(62, device="cpu")).sum()
-
-
-def _block_shape(mask: LoweredMask) -> tuple[int, int]:
-    return (1, 1) if mask.blocks is None else (mask.blocks.rows, mask.blocks.columns)

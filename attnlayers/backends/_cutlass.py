@@ -1,91 +1,119 @@
 """Our fused CUDA kernels."""
 
 import functools
-from typing import Any
+import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._torch_private import constant_when_compiled
-from ..kernels.cuda import operators
-from ..kernels.cuda.arguments import MAX_LENGTH, Arguments
-from ..kernels.cuda.toolchain import ToolchainError, check_compiles_for
-from ..kernels.cuda.variants import MAX_HEAD_DIM
-from ..masks._lowered import LoweredMask
-from ._base import AttentionCall, Backend
-from ._fused import needs_float32, with_positive_scale
-from ._operator_calls import transform_refusals
+from ..kernels.cuda.attention import passes
+from ..kernels.cuda.attention.families import FAMILIES, MMA, family_for
+from ..kernels.cuda.attention.family import Family
+from ..kernels.cuda.attention.geometry import MAX_LENGTH
+from ..kernels.cuda.attention.variants import MAX_HEAD_DIM
+from ..kernels.cuda.jit.toolchain import ToolchainError, architecture_of, check_compiles_for
+from ..kernels.operands import BackwardPass, ForwardPass, Operands, Results, Upstream
+from ._base import AttentionCall
+from ._kernels import KernelPlan, Kernels, SizedPlan
+from ._plans import Plan
+from ._spec import Spec
+
+
+def _card_problem(index: int | None) -> str | None:
+    if not torch.cuda.is_available():
+        return "device: torch sees no CUDA GPU"
+    if torch.version.hip or torch.cuda.get_device_capability(index)[0] < 8:
+        name = torch.cuda.get_device_name(index)
+        return f"device: the kernels need an NVIDIA GPU of compute capability 8.0 or later, got {name}"
+    return None
 
 
 @functools.cache
-def _cached_device_problems(index: int | None) -> tuple[str, ...]:
-    if not torch.cuda.is_available():
-        return ("device: torch sees no CUDA GPU",)
-    (major, _), name = torch.cuda.get_device_capability(index), torch.cuda.get_device_name(index)
-    if torch.version.hip or major < 8:
-        return (f"device: the kernels need an NVIDIA GPU of compute capability 8.0 or later, got {name}",)
+def _toolchain_problem(index: int) -> str | None:
     try:
         check_compiles_for(index)
     except ToolchainError as error:
-        return (str(error),)
-    return ()
+        return str(error)
+    return None
 
 
 @constant_when_compiled
-def _device_problems(index: int | None) -> tuple[str, ...]:
-    is_current = index is None and torch.cuda.is_available()
-    return _cached_device_problems(torch.cuda.current_device() if is_current else index)
+def _problem(index: int | None) -> str | None:
+    return _card_problem(index) or _toolchain_problem(torch.cuda.current_device() if index is None else index)
 
 
-class Cutlass(Backend):
-    def __init__(self, *, portable: bool = False) -> None:
-        self.portable = portable
+@functools.cache
+def _warn_once(index: int) -> None:
+    if _card_problem(index) is None and (problem := _toolchain_problem(index)) is not None:
+        warnings.warn(f"attnlayers uses torch's SDPA in place of its own kernels, since {problem}", stacklevel=1)
+
+
+@constant_when_compiled
+def warn_if_not_installed(index: int) -> None:
+    """For `auto`, which would else pass the kernels over without a word."""
+    _warn_once(index)
+
+
+class Cutlass(Kernels):
+    native = ("return_lse", "softcap", "sinks", "dropout_p", "bias")
+    keeps_output = True
+
+    def __init__(self, name: str, families: Sequence[Family]) -> None:
+        super().__init__(name)
+        self.families = families
 
     def unavailable(self, device: torch.device) -> list[str]:
         if device.type != "cuda":
             return [f"device: the kernels need an NVIDIA GPU, got {device.type}"]
-        return list(_device_problems(device.index))
+        problem = _problem(device.index)
+        return [] if problem is None else [problem]
+
+    def plan(self, spec: Spec) -> Plan | list[str]:
+        reasons = self.unavailable(spec.device)
+        if spec.dtype == torch.float64:
+            reasons.append("dtype: it takes float16, bfloat16 and float32, got torch.float64")
+        if spec.head_dim > MAX_HEAD_DIM or spec.value_dim > MAX_HEAD_DIM:
+            reasons.append(f"head dim: it takes up to {MAX_HEAD_DIM}, got {spec.head_dim} and {spec.value_dim}")
+        return reasons if reasons else _CutlassPlan(self, spec)
+
+    def empty_results(self, operands: Operands) -> Results:
+        return passes.empty_results(operands)
+
+    def empty_gradient(self, of: Tensor) -> Tensor:
+        return passes.empty_like(of, of.shape[3])
+
+
+class _CutlassPlan(KernelPlan):
+    def __init__(self, kernels: Cutlass, spec: Spec) -> None:
+        self.kernels, self.families, self.spec = kernels, kernels.families, spec
+
+    @functools.cached_property
+    def _family(self) -> Family:
+        """Not asked for before a call runs, since a compiler may trace for a card that is elsewhere."""
+        return family_for(architecture_of(self.spec.device.index), self.spec.dtype, self.families)
+
+    def sized_for(self, call: AttentionCall, tensors: Sequence[Tensor | None]) -> SizedPlan | None:
+        operands = self.operands(call)
+        is_cast = any(used is not given for used, given in zip(operands, tensors, strict=False))
+        return None if is_cast else SizedPlan(self, operands, call.return_lse, call.requires_grad)
 
     def refusals(self, call: AttentionCall) -> list[str]:
-        batch, heads, q_len, head_dim = call.query.shape
-        _, _, k_len, value_dim = call.value.shape
-        reasons = []
-        if call.query.dtype == torch.float64:
-            reasons.append("dtype: it takes float16, bfloat16 and float32, got torch.float64")
-        if head_dim > MAX_HEAD_DIM or value_dim > MAX_HEAD_DIM:
-            reasons.append(f"head dim: it takes up to {MAX_HEAD_DIM}, got {head_dim} and {value_dim}")
-        if q_len + k_len > MAX_LENGTH or batch * heads * (q_len + k_len + 1024) > 16 * MAX_LENGTH:
-            reasons.append("size: Tq + Tk must stay below 2^30, and batch × heads × (Tq + Tk + 1024) below 2^34")
-        return reasons + transform_refusals(call)
+        batch, heads, q_len, _ = call.query.shape
+        lengths = q_len + call.key.shape[2]
+        if lengths > MAX_LENGTH or batch * heads * (lengths + 1024) > 16 * MAX_LENGTH:
+            return ["size: Tq + Tk must stay below 2^30, and batch × heads × (Tq + Tk + 1024) below 2^34"]
+        return []
 
-    def run(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-        trains = call.requires_grad or call.dropout_p > 0
-        out, lse = operators.attend(self._arguments(call), trains=trains, return_lse=call.return_lse)
-        return out if out.dtype == call.query.dtype else out.to(call.query.dtype), lse
+    def forward_pass(self, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:
+        return passes.forward_pass(self._family, like, return_lse, saves)
+
+    def backward_pass(self, like: Operands, results: Results, upstream: Upstream) -> BackwardPass:
+        return passes.backward_pass(self._family, like, results, upstream)
 
     def kernel(self, call: AttentionCall) -> str:
-        from ..kernels.cuda.forward import plan_forward  # it needs the `cuda` extra
-
-        return str(plan_forward(self._arguments(call)))
-
-    def _arguments(self, call: AttentionCall) -> Arguments:
-        query, key, value = call.query, call.key, call.value
-        if needs_float32(call):
-            query, key, value = query.float(), key.float(), value.float()
-        query, scale = with_positive_scale(query, call.scale)
-        return Arguments(
-            *(query, key, value, call.bias, call.sinks, call._mask.dense),
-            *(scale, call.softcap, call.dropout_p, self.portable),
-            *structure_arguments(call._mask, query.shape[2], key.shape[2]),
-        )
+        return passes.describe(self._family, self.operands(call), call.requires_grad)
 
 
-def structure_arguments(mask: LoweredMask, q_len: int, k_len: int) -> tuple[Any, ...]:
-    """The fields of `Arguments` from the diagonals on."""
-    blocks = mask.blocks
-    return (
-        -q_len if mask.min_diagonal is None else mask.min_diagonal,
-        k_len if mask.max_diagonal is None else mask.max_diagonal,
-        *(*mask.keys, *mask.queries, *mask.rows),
-        *(() if blocks is None else (blocks.layout, blocks.rows, blocks.columns, *blocks.by_query, *blocks.by_key)),
-    )
+CUTLASS, CUTLASS_MMA = Cutlass("cutlass", FAMILIES), Cutlass("cutlass_mma", [MMA])

@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.bias_levels import row_levels
-from ._base import AttentionCall, Backend
+from ._base import AttentionCall
+from ._plans import Outputs, Plan, Planner
 from ._redraw import may_redraw, repeatable_dropout
+from ._spec import Spec
 
 
 class Softmax(NamedTuple):
@@ -30,9 +32,7 @@ def _scores(call: AttentionCall, query: Tensor, key: Tensor) -> Tensor:
     grouped = _by_key_head(query, key.shape[1])
     scores = torch.baddbmm(query.new_zeros(()), grouped, key.flatten(0, 1).mT, beta=0, alpha=alpha)
     scores = scores.view(*query.shape[:3], key.shape[2]).to(torch.promote_types(query.dtype, torch.float32))
-    if call.softcap is not None:
-        scores = call.softcap * torch.tanh(scores / call.softcap)
-    return scores
+    return call._scoring.transformed(scores)
 
 
 def softmax(call: AttentionCall, query: Tensor, key: Tensor) -> Softmax:
@@ -67,9 +67,9 @@ def softmax(call: AttentionCall, query: Tensor, key: Tensor) -> Softmax:
         weights = torch.where(sees_a_key, weights, 0)
     if not call.return_lse:
         return Softmax(weights, None, sees_a_key)
-    # logsumexp's own gradient loses log(sum) beside a large peak.
-    peak = logits.detach().amax(-1, keepdim=True)
-    lse = peak + (logits - peak).logsumexp(-1, keepdim=True)
+    # logsumexp's own gradient loses log(sum) beside a large maximum.
+    row_max = logits.detach().amax(-1, keepdim=True)
+    lse = row_max + (logits - row_max).logsumexp(-1, keepdim=True)
     if level is not None:
         lse = lse + level
     if has_logit is not None:
@@ -77,11 +77,16 @@ def softmax(call: AttentionCall, query: Tensor, key: Tensor) -> Softmax:
     return Softmax(weights, lse.squeeze(-1).to(torch.promote_types(query.dtype, torch.float32)), sees_a_key)
 
 
-class Naive(Backend):
-    def refusals(self, call: AttentionCall) -> list[str]:
-        return []
+class Naive(Planner, Plan):
+    native = (
+        *("return_lse", "softcap", "signed_scale", "sinks", "dropout_p", "bias", "few_keys"),
+        *("torch.func", "forward-mode"),
+    )
 
-    def run(self, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
+    def plan(self, spec: Spec) -> Plan:
+        return self
+
+    def run(self, call: AttentionCall) -> Outputs:
         query, key, value = call.zero_padded()
         weights, lse, sees_a_key = softmax(call, query, key)
         if call.dropout_p:
@@ -91,3 +96,6 @@ class Naive(Backend):
 
     def kernel(self, call: AttentionCall) -> str:
         return "matmul, softmax, matmul"
+
+
+NAIVE = Naive()

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._torch_private import activation_memory_budget
-from ._base import AttentionCall, Backend
+from ._base import AttentionCall
+from ._plans import Outputs, Plan
 
 
 def may_redraw(call: AttentionCall) -> bool:
@@ -20,11 +21,14 @@ def may_redraw(call: AttentionCall) -> bool:
     return activation_memory_budget() < 1
 
 
-def run_checkpointed(backend: Backend, call: AttentionCall) -> tuple[Tensor, Tensor | None]:
-    def run() -> list[Tensor]:
-        return [tensor for tensor in backend.run(call) if tensor is not None]
+def run(plan: Plan, call: AttentionCall) -> Outputs:
+    if not may_redraw(call):
+        return plan.run(call)
 
-    tensors = checkpoint(run, use_reentrant=False)
+    def tensors_of_run() -> list[Tensor]:
+        return [tensor for tensor in plan.run(call) if tensor is not None]
+
+    tensors = checkpoint(tensors_of_run, use_reentrant=False)
     return tensors[0], tensors[1] if call.return_lse else None
 
 

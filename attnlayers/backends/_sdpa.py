@@ -10,9 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._checks import surely
 from .._torch_private import constant_when_compiled
-from ._base import AttentionCall, Backend
-from ._fused import needs_float32, with_positive_scale
+from ..kernels.bias_levels import row_levels
+from ._base import AttentionCall
+from ._plans import Plan, Planner
 from ._redraw import may_redraw
+from ._spec import Spec
 
 _MAX_GRID = 65535  # the CUDA kernels put batch and heads on grid axes of this size
 _ALIGNMENT = 8  # elements; their loads are 16 bytes wide
@@ -28,38 +30,31 @@ class _Options(NamedTuple):
     fused_only: bool
 
 
-class Sdpa(Backend):
+class Sdpa(Planner, Plan):
+    native = ("dropout_p", "bias", "torch.func", "forward-mode")
+
     def __init__(self, *, allow_cudnn: bool) -> None:
         self.allow_cudnn = allow_cudnn
 
+    def plan(self, spec: Spec) -> Plan:
+        return self
+
     def refusals(self, call: AttentionCall) -> list[str]:
-        reasons = []
-        if call.return_lse:
-            reasons.append("return_lse: torch's SDPA does not return the LSE")
-        if call.softcap is not None:
-            reasons.append("softcap: torch's SDPA cannot cap scores")
-        if call.sinks is not None:
-            reasons.append("sinks: torch's SDPA has no sinks")
         if may_redraw(call) and (not call.query.is_cuda or call.query.dtype == torch.float64):
-            reasons.append(
+            return [
                 "dropout_p: with activation_memory_budget below 1, torch.compile would draw it again for backward, "
                 "since torch's SDPA has no fused dropout on this device or in this dtype"
-            )
-        return reasons
+            ]
+        return []
 
     def run(self, call: AttentionCall) -> tuple[Tensor, None]:
         query, key, value = call.zero_padded()
-        if needs_float32(call):
-            query, key, value = query.float(), key.float(), value.float()
-        query, scale = with_positive_scale(query, call.scale)
         is_causal, attn_mask, sees_a_key = _translate_mask(call, query.dtype)
-        options = _Options(call.dropout_p, is_causal, scale, self._uses_cudnn(call), may_redraw(call))
+        options = _Options(call.dropout_p, is_causal, call.scale, self._uses_cudnn(call), may_redraw(call))
         run = _run_on_cuda if query.is_cuda else _run_on_cpu if query.is_cpu else _sdpa
         out = run(query, key, value, attn_mask, options)
         if out.shape[3] != value.shape[3]:
             out = out[..., : value.shape[3]].contiguous()
-        if out.dtype != call.query.dtype:
-            out = out.to(call.query.dtype)
         return out if sees_a_key is None else torch.where(sees_a_key, out, 0), None
 
     def kernel(self, call: AttentionCall) -> str:
@@ -132,11 +127,10 @@ def _translate_mask(call: AttentionCall, dtype: torch.dtype) -> tuple[bool, Tens
     if call.bias.shape[3] == 1:
         # Constant along the row, so its gradient is exactly 0; the kernels would sum their rounding errors instead.
         return False, torch.where(visible, (call.bias - call.bias).to(dtype), hidden_score), sees_a_key
-    # Softmax ignores a shift of the row. With its peak at 0, the bias survives the cast to the query's dtype,
+    # Softmax ignores a shift of the row. With its maximum at 0, the bias survives the cast to the query's dtype,
     # and the LSE that the kernels keep for backward does not round away.
     bias = torch.where(visible, call.bias, -torch.inf)
-    peak = torch.where(sees_a_key, bias.detach().amax(-1, keepdim=True), 0)
-    bias = bias - peak.to(torch.promote_types(bias.dtype, dtype))
+    bias = bias - row_levels(bias, None).to(torch.promote_types(bias.dtype, dtype))
     return False, torch.where(visible, bias.to(dtype), hidden_score), sees_a_key
 
 

@@ -1,13 +1,10 @@
 """Attention over a sequence that is spread over ranks: checks a call once, before any key travels."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from .._validation import _checked_bias, checked_call
 from ..backends import AttentionCall, UnsupportedError, _registry
-from ..backends._operator_calls import dense_mask_to_keep
 from ..functional import _without_autocast
 from ..masks import Mask
 from ..masks._base import as_mask
@@ -56,7 +53,7 @@ def ring_attention(
     strips = [cropped(call._mask, rows, slice(0, whole.k_len)).lowered for rows in ring.chunks(q_len, ring.rank)]
     plan = Plan(
         ring=ring,
-        masks=[strip._replace(dense=dense_mask_to_keep(replace(call, _mask=strip))) for strip in strips],
+        masks=[strip._replace(dense=call._with(_mask=strip)._dense_to_keep()) for strip in strips],
         diagonals=visible_diagonals(mask, whole.q_len, whole.k_len),
         options={"scale": call.scale, "dropout_p": call.dropout_p, "softcap": call.softcap, "backend": backend},
         seed=seed_for_this_rank() if call.dropout_p else None,
@@ -81,8 +78,7 @@ def _check_supported(call: AttentionCall, backend: str) -> None:
             f"BlockSparse: half of a rank's share, {rows.stop} queries and {keys.stop} keys, must be whole blocks of "
             f"{(blocks.rows, blocks.columns)}; pad the sequence, or use smaller blocks"
         )
-    first_block = replace(
-        call,
+    first_block = call._with(
         query=call.query[:, :, rows],
         key=call.key[:, :, keys],
         value=call.value[:, :, keys],

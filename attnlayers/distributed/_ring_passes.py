@@ -53,23 +53,23 @@ def _halves(length: int) -> tuple[slice, slice]:
 
 
 class _Denominator(NamedTuple):
-    """Each row's softmax denominator, as exp(peak) · total. An LSE would round the total away beside a huge peak."""
+    """Each row's softmax denominator, as exp(row_max) · total. An LSE would lose the total beside a huge maximum."""
 
-    peak: Tensor  # finite
+    row_max: Tensor  # finite
     total: Tensor  # 0 in a row that sees nothing, else at least 1
 
     def of(self, rows: slice) -> "_Denominator":
-        return _Denominator(self.peak[:, :, rows], self.total[:, :, rows])
+        return _Denominator(self.row_max[:, :, rows], self.total[:, :, rows])
 
     def weight(self, part_lse: Tensor) -> Tensor:
-        return (part_lse - self.peak).exp() / self.total.clamp(min=1)
+        return (part_lse - self.row_max).exp() / self.total.clamp(min=1)
 
     def add(self, part_lse: Tensor) -> Tensor:
         """Counts a part in, in place, and returns its weight among the parts so far."""
-        peak = torch.maximum(self.peak, part_lse)
-        term = (part_lse - peak).exp()
-        self.total.mul_((self.peak - peak).exp()).add_(term)
-        self.peak.copy_(peak)
+        row_max = torch.maximum(self.row_max, part_lse)
+        term = (part_lse - row_max).exp()
+        self.total.mul_((self.row_max - row_max).exp()).add_(term)
+        self.row_max.copy_(row_max)
         return term / self.total.clamp(min=1)
 
 
@@ -86,8 +86,8 @@ class RingPasses(torch.autograd.Function):
         wide = torch.promote_types(query.dtype, torch.float32)
         # Tokens come first in memory, so that merging the heads copies nothing.
         out = query.new_zeros(batch, q_len, heads, value.shape[3], dtype=wide).transpose(1, 2)
-        peak = query.new_full((batch, heads, q_len), torch.finfo(wide).min, dtype=wide)
-        denominator = _Denominator(peak, torch.zeros_like(peak))
+        row_max = query.new_full((batch, heads, q_len), torch.finfo(wide).min, dtype=wide)
+        denominator = _Denominator(row_max, torch.zeros_like(row_max))
         if sinks is not None:
             denominator.add(sinks.to(wide)[:, None])  # a part whose output is 0
         visiting = [key, value]
@@ -102,14 +102,14 @@ class RingPasses(torch.autograd.Function):
         # Not rounded, so that the parts' differences from it sum to 0 in backward.
         ctx.save_for_backward(query, key, value, bias, sinks, out, *denominator)
         ctx.plan = plan
-        return out.to(query.dtype), denominator.peak + denominator.total.log()
+        return out.to(query.dtype), denominator.row_max + denominator.total.log()
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("ring_attention has no second derivative, so its backward takes no create_graph=True")
-        query, key, value, bias, sinks, out, peak, total = ctx.saved_tensors
-        plan, denominator = ctx.plan, _Denominator(peak, total)
+        query, key, value, bias, sinks, out, row_max, total = ctx.saved_tensors
+        plan, denominator = ctx.plan, _Denominator(row_max, total)
         d_out = d_out.to(out.dtype)
         baseline = d_lse - (d_out * out).sum(3)
         d_query, d_bias = _sum_for(query), _sum_for(bias) if ctx.needs_input_grad[3] else None
@@ -128,7 +128,9 @@ class RingPasses(torch.autograd.Function):
                     for gradient in d_finished:
                         gradient += visiting.pop(0)
         d_key, d_value = plan.ring.pass_on(d_finished)()
-        d_sinks = None if sinks is None else (denominator.weight(sinks.to(peak.dtype)[:, None]) * baseline).sum((0, 2))
+        d_sinks = (
+            None if sinks is None else (denominator.weight(sinks.to(row_max.dtype)[:, None]) * baseline).sum((0, 2))
+        )
         return d_query, d_key, d_value, d_bias, d_sinks, None  # autograd casts them to their inputs' dtypes
 
 

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from .._checks import describe
-from .._torch_private_modules import checkpoint_metadata, is_extra_state, load_pre_hooks, loads_like, with_metadata
+from .._torch_private import checkpoint_metadata, is_extra_state, load_pre_hooks, loads_like, with_metadata
 from ..layers import (
     MultiHeadAttention,
     TransformerDecoder,

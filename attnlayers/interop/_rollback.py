@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private_modules import checkpoint_metadata, with_metadata
+from .._torch_private import checkpoint_metadata, with_metadata
 
 
 @contextlib.contextmanager

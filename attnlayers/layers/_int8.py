@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, integer, real
-from .._torch_private_modules import weight_scale_and_bias
+from .._torch_private import weight_scale_and_bias
 from ..kernels.int8.operators import int8_linear
 from ..kernels.int8.portable import check_in_features
 from ._arguments import flag

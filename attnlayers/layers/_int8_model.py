@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe
-from .._torch_private_modules import is_assigning, load_pre_hooks, loads_like, share_call_hooks
+from .._torch_private import is_assigning, load_pre_hooks, loads_like, share_call_hooks
 from ._arguments import flag
 from ._int8 import Int8Linear, Outliers, checked_outliers, checked_threshold
 from ._int8_loading import check_model

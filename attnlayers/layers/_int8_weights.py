@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, is_overridden
-from .._torch_private_modules import has_checkpoint_hooks
+from .._torch_private import has_checkpoint_hooks
 from ..kernels.int8.portable import quantize_rows, row_slices
 from ._lossless import overflow
 

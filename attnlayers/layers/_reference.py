@@ -1,12 +1,10 @@
 """The `naive` backend a few query rows at a time, so that memory stays linear in the length."""
 
-import dataclasses
-
 from torch import Tensor
 
 from .._validation import checked_call
 from ..backends import AttentionCall
-from ..backends._registry import BACKENDS
+from ..backends._registry import choose
 from ..masks import Mask
 from ..masks._cropped import cropped, cropped_plane
 
@@ -32,7 +30,8 @@ def attention_by_rows(
     out = call.query.new_empty(batch, heads, q_len, value.shape[3])
     for start in range(0, q_len, step):
         rows = slice(start, min(start + step, q_len))
-        out[:, :, rows] = BACKENDS[backend].run(_restricted(call, rows))[0]
+        part = _restricted(call, rows)
+        out[:, :, rows] = choose(backend, part)[1].run(part)[0]
     return out
 
 
@@ -40,4 +39,4 @@ def _restricted(call: AttentionCall, rows: slice) -> AttentionCall:
     keys = slice(0, call.key.shape[2])
     bias = None if call.bias is None else cropped_plane(call.bias, rows, keys)
     mask = cropped(call._mask, rows, keys).lowered
-    return dataclasses.replace(call, query=call.query[:, :, rows], bias=bias, _mask=mask)
+    return call._with(query=call.query[:, :, rows], bias=bias, _mask=mask)

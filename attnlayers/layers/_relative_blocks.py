@@ -12,7 +12,6 @@ from torch import Tensor
 from .._replay import draw_seed, drawing_from
 from .._torch_private import autograd_inside_operator
 from ..backends import AttentionCall
-from ..backends._operator_calls import dense_mask_to_keep
 from ..functional import _without_autocast, attention
 from ..kernels.block_lists import Blocks
 from ..masks._cropped import cropped, cropped_plane
@@ -169,9 +168,11 @@ def attend_in_blocks(
     call: AttentionCall, position_query: Tensor, table: Tensor, first_diagonal: int, backend: str
 ) -> Tensor:
     mask, blocks = call._mask, call._mask.blocks
+    if call.dropout_p and torch.compiler.is_compiling():
+        table = table + torch.empty(0, device=table.device).sum()  # else two calls on the same tensors share one draw
     out, _ = torch.ops.attnlayers._relative_forward(
         *(call.query, call.key, call.value, position_query, table, call.bias),
-        *(*mask.keys, *mask.queries, *mask.rows, dense_mask_to_keep(call)),
+        *(*mask.keys, *mask.queries, *mask.rows, call._dense_to_keep()),
         *((None, 0, 0) if blocks is None else (blocks.layout, blocks.rows, blocks.columns)),
         -call.query.shape[2] if mask.min_diagonal is None else mask.min_diagonal,
         call.key.shape[2] if mask.max_diagonal is None else mask.max_diagonal,

@@ -32,11 +32,13 @@ def index_vector(name: str, values: Any) -> Tensor:
 
 def is_readable(values: Tensor) -> bool:
     """Whether the host can look at the values without waiting for a device or breaking a graph."""
-    return values.device.type == "cpu" and not torch.compiler.is_compiling()
+    return values.is_cpu and not torch.compiler.is_compiling()
 
 
 def to_device(values: Tensor, extent: Extent, dtype: torch.dtype = torch.int64) -> Tensor:
     """The values as they are now. Only a copy to the host is waited for."""
+    if values.dtype is dtype and values.device == extent.device:
+        return values
     if values.is_cpu and extent.device.type != "cpu":
         # An operator, since a compiler would drop the copy on the host.
         values = (torch.ops.attnlayers._upload if torch.compiler.is_compiling() else _upload)(values, extent.device)

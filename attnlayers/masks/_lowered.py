@@ -34,6 +34,8 @@ class Span(NamedTuple):
     end: Tensor | None = None
 
     def intersect(self, other: "Span") -> "Span":
+        if other.start is None and other.end is None:
+            return self
         return Span(_join(torch.maximum, self.start, other.start), _join(torch.minimum, self.end, other.end))
 
     def is_open(self) -> bool:
@@ -50,6 +52,9 @@ class Span(NamedTuple):
         return inside
 
 
+_OPEN = Span()
+
+
 class LoweredMask(NamedTuple):
     """Query i sees key j when every part allows it.
 
@@ -59,9 +64,9 @@ class LoweredMask(NamedTuple):
 
     min_diagonal: int | None = None  # j - i is at least this
     max_diagonal: int | None = None  # and at most this
-    keys: Span = Span()  # (B,): the keys that are not padding
-    queries: Span = Span()  # (B,): the queries that are not padding
-    rows: Span = Span()  # (B or 1, Tq): any other bounds on j
+    keys: Span = _OPEN  # (B,): the keys that are not padding
+    queries: Span = _OPEN  # (B,): the queries that are not padding
+    rows: Span = _OPEN  # (B or 1, Tq): any other bounds on j
     blocks: Blocks | None = None
     dense: Tensor | None = None  # 4-D
 
@@ -76,6 +81,13 @@ class LoweredMask(NamedTuple):
             self.blocks,
             _join(torch.logical_and, self.dense, other.dense),
         )
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """In the order of `Operands`, less the absent ones at the end."""
+        _, _, keys, queries, rows, blocks, dense = self
+        if blocks is not None:
+            return dense, *keys, *queries, *rows, blocks.layout, *blocks.by_query, *blocks.by_key
+        return () if dense is None and keys is queries is rows is _OPEN else (dense, *keys, *queries, *rows)
 
     def is_band(self) -> bool:
         """Whether the diagonals are all there is."""

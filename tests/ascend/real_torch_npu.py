@@ -9,24 +9,21 @@ import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnlayers
-from attnlayers.backends import _block_sparse
-from attnlayers.kernels.ascend import launch, operators, toolchain
+from attnlayers.backends import _block_sparse, _kernels
+from attnlayers.kernels.ascend import launch, toolchain
 from benchmarks import sparse_problem
 
 ASCEND_910B2 = 221  # its number in torch_npu
 
 
 class Recorder(TorchDispatchMode):
-    """Notes every operator, also inside our own. A meta tensor has no value, so reading one on the host raises."""
+    """Notes every operator. A meta tensor has no value, so reading one on the host raises."""
 
     def __init__(self):
         super().__init__()
         self.operators, self.dtypes = set(), set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "attnlayers":
-            with self:
-                return getattr(operators, operator._opname.removeprefix("_ascend"))._init_fn(*args)
         result = operator(*args, **(kwargs or {}))
         outputs = result if isinstance(result, (tuple, list)) else [result]
         if on_device := [tensor for tensor in outputs if torch.is_tensor(tensor) and tensor.is_meta]:
@@ -110,6 +107,8 @@ def main():
     }
     with (
         mock.patch.dict(_block_sparse._BY_DEVICE, meta=_block_sparse._BY_DEVICE["npu"]),
+        # No operator, so that the recorder sees what the passes do.
+        mock.patch.multiple(_kernels, is_watched=lambda: False, layouts_of=lambda tensors: object()),
         mock.patch.multiple(toolchain, device_problems=lambda index: (), triton_problems=tuple),
     ):
         report |= {"adapter": adapter_report(), "device": device_report(), "baseline": baseline_report()}

@@ -12,7 +12,9 @@ from reference import error, exact_attention
 from strategies import Features, calls
 from torch import bfloat16, float16, float32
 
-from attnlayers import Causal, Padding, TransformerEncoder, attention, set_backend
+from attnlayers import BlockSparse, Causal, Padding, TransformerEncoder, attention, set_backend
+from attnlayers._validation import checked_call
+from attnlayers.backends._registry import choose
 from attnlayers.kernels.ascend import launch
 from attnlayers.kernels.ascend.configurations import DIMS, DTYPES
 
@@ -232,14 +234,16 @@ def test_compiled_calls_equal_eager_ones_at_any_length():
 
 def test_the_operators_fakes_and_schemas_are_true():
     tensors = training_call(float32, {"bias": torch.randn(1, 1, 9, 11)}, key_heads=1, value_dim=8)
-    inputs = [tensors[name] for name in ("query", "key", "value", "bias")]
-    inputs += [None, None, torch.zeros(2, 9).long(), torch.full((2, 9), 11), None, None, None, None, 0, 0, 0.25, 0.0]
-    utilities = ("test_schema", "test_faketensor")
-    report = torch.library.opcheck(torch.ops.attnlayers._ascend_forward, inputs, test_utils=utilities)
-    with torch.no_grad():
-        out, lse, peak, total, seeds = torch.ops.attnlayers._ascend_forward(*inputs)
-    inputs = [out, peak, total, lse, seeds, True, *(t.detach() if torch.is_tensor(t) else t for t in inputs)]
-    assert report == torch.library.opcheck(torch.ops.attnlayers._ascend_backward, inputs, test_utils=utilities)
+    call = checked_call(
+        *(tensors[name] for name in ("query", "key", "value")), None, tensors["bias"], 0.25, 0, None, None, True
+    )
+    inputs = choose("block_sparse", call)[1].operands(call).flattened()
+    operators, utilities = torch.ops.attnlayers, ("test_schema", "test_faketensor")
+    report = torch.library.opcheck(operators._attention_train, ("ascend", True, None, *inputs), test_utils=utilities)
+    inputs = [t.detach() if torch.is_tensor(t) else t for t in inputs]
+    out, lse, saved, seeds = operators._attention_train("ascend", True, None, *inputs)
+    inputs = ["ascend", None, saved, seeds, out, lse, True, False, *inputs]
+    assert report == torch.library.opcheck(operators._attention_backward, inputs, test_utils=utilities)
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -257,3 +261,14 @@ def test_float16_scores_do_not_overflow_before_they_are_scaled():
     arguments = random_inputs("cpu", float16, batch=1, heads=1, head_dim=64)
     arguments |= {name: torch.full_like(arguments[name], 40) for name in ("query", "key")}
     check(arguments)
+
+
+def test_the_operator_of_release_0_1_still_runs():
+    tensors = training_call(float32, {}, key_heads=1, value_dim=8)
+    heads, layout = [tensors[name] for name in ("query", "key", "value")], torch.ones(1, 1, 1, 1, dtype=torch.bool)
+    blocks = BlockSparse(layout)._layout.listed
+    masks = (None, torch.zeros(2, 9).long(), torch.full((2, 9), 7), *blocks.by_query[:2], *blocks.by_key[:2], 128, 128)
+    got = torch.ops.attnlayers._ascend_forward(*heads, None, None, *masks, 0.25, 0.0)[0]
+    expected = attention(*heads, mask=Padding([7, 7]), scale=0.25, backend="naive")
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), heads) for out in (got, expected)))

@@ -1,6 +1,6 @@
 """The backward kernels. A program owns all that it writes, so there are no atomics and the result is repeatable.
 
-A weight is exp(score - Peak) · Share. The LSE alone would not do: beside a large peak, float32 loses log(total).
+A weight is exp(score - RowMax) · Share. The LSE alone would not do: beside a large row_max, float32 loses log(total).
 """
 
 import triton.language as tl
@@ -21,7 +21,7 @@ from .tiles import (
 @kernel
 def attention_query_gradient(
     Query: tl.tensor, Key: tl.tensor, Value: tl.tensor, RowStart: tl.tensor, RowEnd: tl.tensor,
-    OutGrad: tl.tensor, Peak: tl.tensor, Share: tl.tensor, Shift: tl.tensor,
+    OutGrad: tl.tensor, RowMax: tl.tensor, Share: tl.tensor, Shift: tl.tensor,
     QueryGrad: tl.tensor, ScoreGrad: tl.tensor, RowSum: tl.tensor,
     Reach: tl.tensor, Counts: tl.tensor, Indices: tl.tensor,
     Bias: tl.tensor, Level: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
@@ -50,7 +50,7 @@ def attention_query_gradient(
     out_grad = tl.load(tile_at(OutGrad, flat_row, TILE_Q, DIM))
     start = tl.load(RowStart + (sample.to(tl.int64) * q_len + row) + rows)
     end = tl.load(RowEnd + (sample.to(tl.int64) * q_len + row) + rows) * is_real.to(tl.float32)
-    peak = tl.load(Peak + flat_row + rows)
+    row_max = tl.load(RowMax + flat_row + rows)
     share = tl.load(Share + flat_row + rows)
     shift = tl.load(Shift + flat_row + rows)
     if EXTRAS:
@@ -69,7 +69,7 @@ def attention_query_gradient(
             bias = plane_tile_at(Bias, bias_row, column % bias_width, bias_width, TILE_Q, TILE_K)
             mask = plane_tile_at(Mask, mask_row, column % mask_width, mask_width, TILE_Q, TILE_K)
             scores = apply_planes(scores, bias, mask, level)
-        weights = tl.exp(hide_outside(scores, start, end, column) - peak[:, None]) * share[:, None]
+        weights = tl.exp(hide_outside(scores, start, end, column) - row_max[:, None]) * share[:, None]
         value = tl.load(tile_at(Value, first_key + column, TILE_K, DIM))
         weight_grad = tl.dot(out_grad, tl.trans(value))
         if EXTRAS:
@@ -89,7 +89,7 @@ def attention_query_gradient(
 @kernel
 def attention_key_gradients(
     Query: tl.tensor, Key: tl.tensor, Value: tl.tensor, RowStart: tl.tensor, RowEnd: tl.tensor,
-    OutGrad: tl.tensor, Peak: tl.tensor, Share: tl.tensor, Shift: tl.tensor,
+    OutGrad: tl.tensor, RowMax: tl.tensor, Share: tl.tensor, Shift: tl.tensor,
     KeyGrad: tl.tensor, ValueGrad: tl.tensor,
     Reach: tl.tensor, Counts: tl.tensor, Indices: tl.tensor,
     Bias: tl.tensor, Level: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
@@ -136,7 +136,9 @@ def attention_key_gradients(
         start = tl.load(RowStart + (sample.to(tl.int64) * q_len + row) + rows)
         end = tl.load(RowEnd + (sample.to(tl.int64) * q_len + row) + rows) * is_real.to(tl.float32)
         scores = hide_outside(scores, start, end, column)
-        weights = tl.exp(scores - tl.load(Peak + flat_row + rows)[:, None]) * tl.load(Share + flat_row + rows)[:, None]
+        weights = (
+            tl.exp(scores - tl.load(RowMax + flat_row + rows)[:, None]) * tl.load(Share + flat_row + rows)[:, None]
+        )
         out_grad = tl.load(tile_at(OutGrad, flat_row, TILE_Q, DIM))
         weight_grad = tl.dot(out_grad, tl.trans(value))
         kept_weights = weights

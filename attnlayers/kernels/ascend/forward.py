@@ -18,7 +18,7 @@ from .tiles import (
 @kernel
 def attention_forward(
     Query: tl.tensor, Key: tl.tensor, Value: tl.tensor, RowStart: tl.tensor, RowEnd: tl.tensor,
-    Sinks: tl.tensor, Out: tl.tensor, Peak: tl.tensor, Total: tl.tensor,
+    Sinks: tl.tensor, Out: tl.tensor, RowMax: tl.tensor, Total: tl.tensor,
     Reach: tl.tensor, Counts: tl.tensor, Indices: tl.tensor,
     Bias: tl.tensor, Level: tl.tensor, Mask: tl.tensor, QuerySeeds: tl.tensor, KeySeeds: tl.tensor,
     first_job: tl.int32, heads: tl.int32, group: tl.int32, q_len: tl.int32, k_len: tl.int32,
@@ -52,8 +52,8 @@ def attention_forward(
         query_seeds = tl.load(QuerySeeds + flat_row + rows)
         level = tl.load(Level + flat_row + rows)
         sink -= level
-    peak = tl.maximum(sink, -3.4028234663852886e38)  # finite, so that a hidden score minus the peak is no NaN
-    total = tl.exp(sink - peak)
+    row_max = tl.maximum(sink, -3.4028234663852886e38)  # finite, so that a hidden score minus the maximum is no NaN
+    total = tl.exp(sink - row_max)
     out = tl.zeros([TILE_Q, DIM], tl.float32)
 
     for step in range(first_step, end_step):
@@ -65,11 +65,11 @@ def attention_forward(
             mask = plane_tile_at(Mask, mask_row, column % mask_width, mask_width, TILE_Q, TILE_K)
             scores = apply_planes(scores, bias, mask, level)
         scores = hide_outside(scores, start, end, column)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        terms = tl.exp(scores - new_peak[:, None])
-        decay = tl.exp(peak - new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        terms = tl.exp(scores - new_max[:, None])
+        decay = tl.exp(row_max - new_max)
         total = total * decay + tl.sum(terms, 1)
-        peak = new_peak
+        row_max = new_max
         if EXTRAS:
             key_seeds = tl.load(KeySeeds + ((job // tiles).to(tl.int64) * k_len + column) + tl.arange(0, TILE_K))
             terms = tl.where(is_kept(query_seeds, key_seeds, drop_below), terms, 0.0)
@@ -78,5 +78,5 @@ def attention_forward(
 
     out = tl.where(total[:, None] == 0, 0.0, out * (kept_scale / total)[:, None])
     tl.store(tile_at(Out, flat_row, TILE_Q, DIM), out.to(Out.dtype.element_ty))
-    tl.store(Peak + flat_row + rows, peak)
+    tl.store(RowMax + flat_row + rows, row_max)
     tl.store(Total + flat_row + rows, total)

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
+from ..operands import InputGradients, Operands, Upstream
 from .long_rows import product_over_keys
 from .plan import Step
 from .tiles import as_tiles, from_tiles
-from .weights import Operands, TiledCall
+from .weights import TiledCall
 
 
-def forward(operands: Operands, return_lse: bool) -> tuple[Tensor, Tensor]:
-    """The output, and the LSE or an empty tensor."""
-    call = TiledCall(operands)
+def forward(operands: Operands, seed: Tensor | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """The output and the LSE. Of a mask it takes each row's interval, within 0..Tk, the dense tensor and the layout."""
+    call = TiledCall(operands, seed)
     batch, heads, q_len, _ = operands.query.shape
     out = call.query.new_zeros(*call.query.shape[:2], call.value.shape[2])
     lse = call.query.new_full((*call.query.shape[:2], 1), -torch.inf)
@@ -29,13 +30,14 @@ def forward(operands: Operands, return_lse: bool) -> tuple[Tensor, Tensor]:
         out.index_copy_(0, step.jobs, rows)
         if found.lse is not None:
             lse.index_copy_(0, step.jobs, found.lse)
-    lse = from_tiles(lse, batch, heads, q_len, call.dtype).squeeze(3) if return_lse else lse.new_empty(0)
-    return from_tiles(out, batch, heads, q_len, operands.query.dtype), lse
+    out = from_tiles(out, batch, heads, q_len, operands.query.dtype)
+    return out, from_tiles(lse, batch, heads, q_len, call.dtype).squeeze(3).detach() if return_lse else None
 
 
 class _Backward:
-    def __init__(self, operands: Operands, d_out: Tensor, d_lse: Tensor | None, bias_gradient: bool) -> None:
-        self.call = call = TiledCall(operands)
+    def __init__(self, operands: Operands, seed: Tensor | None, upstream: Upstream) -> None:
+        d_out, d_lse, bias_gradient, _ = upstream
+        self.call = call = TiledCall(operands, seed)
         self.d_out = as_tiles(d_out, call.plan.tile_q, call.dtype)
         self.d_lse = None if d_lse is None else as_tiles(d_lse[..., None], call.plan.tile_q, call.dtype)
         self.d_query, self.d_key, self.d_value = map(torch.zeros_like, (call.query, call.key, call.value))
@@ -69,8 +71,8 @@ class _Backward:
             self.d_sinks.index_copy_(0, step.jobs, d_total.mul_(found.sink_weight))
         if self.d_bias is not None:
             self._add_bias_gradient(self.d_bias, step, d_scores, found.sink_weight is not None)
-        if found.cap_slope is not None:
-            d_scores *= found.cap_slope
+        if found.slope is not None:
+            d_scores *= found.slope
         self.d_query.index_copy_(0, step.jobs, product_over_keys(d_scores, found.key))
         self._add_product(self.d_key, key_index, d_scores, found.query)
 
@@ -87,23 +89,20 @@ class _Backward:
         d_bias.index_put_(index, summed, accumulate=True)
 
 
-def backward(
-    operands: Operands, d_out: Tensor, d_lse: Tensor | None, bias_gradient: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of query, key, value, bias and sinks. The last two are empty where there is none."""
-    sums = _Backward(operands, d_out, d_lse, bias_gradient)
+def backward(operands: Operands, seed: Tensor | None, upstream: Upstream) -> InputGradients:
+    sums = _Backward(operands, seed, upstream)
     for step in sums.call.steps():
         sums.run(step)
     query, key, value, bias, sinks = operands[:5]
-    d_bias, d_sinks = query.new_empty(0), query.new_empty(0)
+    d_bias = d_sinks = None
     if bias is not None and sums.d_bias is not None:
         d_bias = sums.d_bias.to(bias.dtype)
-    if sinks is not None:
+    if sinks is not None and upstream.wants_sinks:
         by_head = sums.d_sinks.view(*query.shape[:2], -1).sum((0, 2), dtype=torch.float64)
         d_sinks = by_head.masked_fill_(sinks == -torch.inf, 0).to(sinks.dtype)
 
     def shaped(tiles: Tensor, like: Tensor) -> Tensor:
         return from_tiles(tiles, like.shape[0], like.shape[1], like.shape[2], like.dtype)
 
-    d_query = sums.d_query.mul_(operands.scale)
+    d_query = sums.d_query.mul_(operands.scoring.scale)
     return shaped(d_query, query), shaped(sums.d_key, key), shaped(sums.d_value, value), d_bias, d_sinks

@@ -43,8 +43,8 @@ def as_tiles(tensor: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
 
 
 def from_tiles(tiles: Tensor, batch: int, heads: int, length: int, dtype: torch.dtype) -> Tensor:
-    """The inverse of `as_tiles`."""
-    return tiles.view(batch, heads, -1, tiles.shape[2])[:, :, :length].to(dtype).contiguous()
+    """The inverse of `as_tiles`. Detached, since autograd forbids writes to a function's result that is a view."""
+    return tiles.view(batch, heads, -1, tiles.shape[2])[:, :, :length].to(dtype).contiguous().detach()
 
 
 def plane_index(plane: Tensor, sample: Tensor, head: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, ...]:

@@ -10,27 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..operands import Operands
 from .long_rows import softmax_in_place
 from .plan import Grid, Plan, Step, affordable_height, tile_shape
 from .tiles import Scratch, as_tiles, plane_index
-
-
-class Operands(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    bias: Tensor | None
-    sinks: Tensor | None
-    start: Tensor  # (B or 1, Tq): each row sees keys from here
-    end: Tensor  # to just before here
-    mask: Tensor | None
-    layout: Tensor | None
-    seed: Tensor | None
-    block_rows: int
-    block_columns: int
-    scale: float
-    softcap: float | None
-    dropout_p: float
 
 
 class Weights(NamedTuple):
@@ -40,7 +23,7 @@ class Weights(NamedTuple):
     blind_rows: Tensor | None  # (n, rows, 1): those that see no key; None if there are none
     lse: Tensor | None  # (n, rows, 1)
     sink_weight: Tensor | None  # (n, rows, 1)
-    cap_slope: Tensor | None  # the derivative of the softcap
+    slope: Tensor | None  # the derivative of the scores' transform
 
 
 def working_dtype(query: Tensor) -> torch.dtype:
@@ -50,28 +33,29 @@ def working_dtype(query: Tensor) -> torch.dtype:
 class TiledCall:
     """A call's tensors cut into tiles, and the plan for visiting them."""
 
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, operands: Operands, seed: Tensor | None) -> None:
         self.operands, self.dtype = operands, working_dtype(operands.query)
         (batch, heads, q_len, _), k_len = operands.query.shape, operands.key.shape[2]
-        grids = [] if operands.mask is None else [Grid(operands.mask, 1, 1)]
+        start, end = operands.row_intervals()
+        grids = [] if operands.dense is None else [Grid(operands.dense, 1, 1)]
         if operands.layout is not None:
             grids.append(Grid(operands.layout, operands.block_rows, operands.block_columns))
         tile_q, tile_k = tile_shape(q_len, k_len, operands.block_rows, operands.block_columns)
-        tile_q = affordable_height(tile_q, operands.start, operands.end, operands.layout, operands.block_columns)
-        self.plan = Plan((batch, heads, q_len, k_len), (tile_q, tile_k), operands.start, operands.end, grids)
+        tile_q = affordable_height(tile_q, start, end, operands.layout, operands.block_columns)
+        self.plan = Plan((batch, heads, q_len, k_len), (tile_q, tile_k), start, end, grids)
         self.query = as_tiles(operands.query, tile_q, self.dtype)
         self.key, self.value = as_tiles(operands.key, tile_k, self.dtype), as_tiles(operands.value, tile_k, self.dtype)
         self.scratch = Scratch(self.dtype)
-        self._generator = None if operands.seed is None else torch.Generator().manual_seed(int(operands.seed))
+        self._generator = None if seed is None else torch.Generator().manual_seed(int(seed))
 
     def steps(self) -> Iterator[Step]:
         return self.plan.steps(key_heads=self.operands.key.shape[1])
 
     def weights(self, step: Step, *, with_lse: bool = False, with_slope: bool = False) -> Weights:
         operands, jobs = self.operands, step.jobs.shape[0]
-        query = self.scratch.gather("query", self.query, step.jobs, jobs).mul_(operands.scale)
+        query = self.scratch.gather("query", self.query, step.jobs, jobs).mul_(operands.scoring.scale)
         key = self.scratch.gather("key", self.key, step.key_index, jobs)
-        scores, cap_slope = self._scores(query, key, with_slope)
+        scores, slope = self._scores(query, key, with_slope)
         hidden = self._hidden(step) if step.masked_tiles else None
         sinks = None if operands.sinks is None else operands.sinks[step.places[1], None, None].double()
         shift = None if operands.bias is None else self._add_bias(scores, operands.bias, step, hidden, sinks)
@@ -79,22 +63,22 @@ class TiledCall:
             scores[:, :, : hidden.shape[2]].masked_fill_(hidden, -torch.inf)
 
         may_be_blind = shift is not None or hidden is not None
-        peak = scores.amax(2, keepdim=True) if may_be_blind or with_lse or sinks is not None else None
+        row_max = scores.amax(2, keepdim=True) if may_be_blind or with_lse or sinks is not None else None
         weights = softmax_in_place(scores)
         blind_rows = lse = sink_weight = None
-        if peak is not None and (is_blind := peak == -torch.inf).any():
+        if row_max is not None and (is_blind := row_max == -torch.inf).any():
             blind_rows = is_blind
             weights[is_blind[:, :, 0]] = 0
-        if peak is not None and (with_lse or sinks is not None):
-            # The peak's weight is exp(peak - lse).
-            lse = (peak.double() - weights.amax(2, keepdim=True).log_()).masked_fill_(is_blind, -torch.inf)
+        if row_max is not None and (with_lse or sinks is not None):
+            # The maximum's weight is exp(row_max - lse).
+            lse = (row_max.double() - weights.amax(2, keepdim=True).log_()).masked_fill_(is_blind, -torch.inf)
             if sinks is not None:
                 sinks = sinks if shift is None else sinks - shift
                 lead = (lse - sinks).masked_fill_(sinks == -torch.inf, torch.inf)
                 weights *= lead.sigmoid().to(self.dtype)
                 lse, sink_weight = torch.logaddexp(lse, sinks), (-lead).sigmoid()
             lse = (lse if shift is None else lse + shift).to(self.dtype)
-        return Weights(query, key, weights, blind_rows, lse, sink_weight, cap_slope)
+        return Weights(query, key, weights, blind_rows, lse, sink_weight, slope)
 
     def dropout_factors(self, like: Tensor) -> Tensor | None:
         """0 or 1 / (1 - p) for each weight. Backward repeats the draw by asking for the same steps in order."""
@@ -113,16 +97,12 @@ class TiledCall:
         return rows, (key_tiles[:, :, None] * tile_k + torch.arange(tile_k)).flatten(1)
 
     def _scores(self, query: Tensor, key: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
-        softcap = self.operands.softcap
         scores = self.scratch.take("scores", *query.shape[:2], key.shape[1])
         torch.bmm(query, key.mT, out=scores)
-        if softcap is None:
-            return scores, None
-        scores.div_(softcap).tanh_()
-        slope = self.scratch.take("slope", *scores.shape) if with_slope else None
-        if slope is not None:
-            torch.addcmul(scores.new_ones(()), scores, scores, value=-1, out=slope)
-        return scores.mul_(softcap), slope
+        scoring = self.operands.scoring
+        slope = self.scratch.take("slope", *scores.shape) if with_slope and scoring.transforms() else None
+        scoring.transform_(scores, slope)
+        return scores, slope
 
     def _hidden(self, step: Step) -> Tensor:
         """What the masks hide in the step's first `masked_tiles` tiles."""
@@ -139,7 +119,7 @@ class TiledCall:
     def _add_bias(
         self, scores: Tensor, plane: Tensor, step: Step, hidden: Tensor | None, sinks: Tensor | None
     ) -> Tensor:
-        """Adds the bias less its row's peak, so that a large one rounds no score away. Returns that shift."""
+        """Adds the bias less its row's maximum, so that a large one rounds no score away. Returns that shift."""
         bias = plane[self.bias_index(plane, step)].to(torch.promote_types(plane.dtype, self.dtype))
         torch.threshold_(bias, torch.finfo(plane.dtype).min, -torch.inf)
         if hidden is not None:

@@ -1,17 +1,17 @@
 """Fills the disk cache ahead of time. This needs no GPU."""
 
-import logging
-import multiprocessing
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from . import cache, int8_programs
-from .compiler import Program, cache_key, cached_cubin
-from .programs import backward_kernel, backward_launches, forward_kernel, step_program
-from .toolchain import ToolchainError, find_toolchain
-from .variants import MAX_HEAD_DIM, BiasGradient, Gradients, SizeClass, Target, Variant, Varies, padded_dim
+from ..scoring import Scoring
+from .attention import structs
+from .attention.families import family_for
+from .attention.programs import backward_kernel, backward_launches, forward_kernel, step_program
+from .attention.variants import MAX_HEAD_DIM, BiasGradient, Gradients, SizeClass, Variant, Varies, padded_dim
+from .int8 import programs as int8_programs
+from .jit.compiler import Program, fill_cache
+from .jit.toolchain import find_toolchain
 
 _PLANES = {None: Varies.ABSENT, "key": Varies.BY_KEY, "full": Varies.BY_BOTH}
 
@@ -44,14 +44,14 @@ def precompile(
         raise ValueError(f"the architecture must be one of {known}, got {architecture}")
     variants = [
         Variant(
-            Target.for_call(architecture, dtype, portable=False),
+            architecture,
             dtype,
             padded_dim(head_dim, dtype),
             padded_dim(value_dim or head_dim, dtype),
             bias=_PLANES[bias],
             bias_dtype=torch.float32 if bias is None else bias_dtype or dtype,
             mask=_PLANES[dense_mask],
-            softcap=softcap,
+            transform=Scoring(1.0, 1.0 if softcap else None).functor,
             dropout=dropout,
             sparse=block_sparse,
         )
@@ -66,35 +66,20 @@ def precompile(
 
 
 def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
-    yield from (forward_kernel(variant, size).program for size in SizeClass)
-    yield step_program("merge_splits", variant.target, variant.dtype)
+    architecture, dtype = variant.architecture, variant.dtype
+    family = family_for(architecture, dtype)
+    yield from (forward_kernel(family, variant, size).program for size in SizeClass)
+    yield step_program(structs.MergeSplits, family, architecture, dtype)
     if not backward:
         return
-    yield from (forward_kernel(variant, size, variant.dtype != torch.float32).program for size in SizeClass)
-    launches = backward_launches(variant.dtype, deterministic=False)
+    yield from (forward_kernel(family, variant, size, True).program for size in SizeClass)
+    launches = backward_launches(dtype, deterministic=False)
     learned = {
         Varies.BY_KEY: [BiasGradient.PER_KEY],
-        Varies.BY_BOTH: [BiasGradient.ADDED] + [BiasGradient.STORED] * (variant.dtype != torch.float32),
+        Varies.BY_BOTH: [BiasGradient.ADDED] + [BiasGradient.STORED] * (dtype != torch.float32),
     }
     for bias_gradient in (BiasGradient.NONE, *learned.get(variant.bias, ())):
-        yield from (backward_kernel(variant, gradients, bias_gradient).program for gradients in launches)
-    yield step_program("prepare_backward", variant.target, variant.dtype)
+        yield from (backward_kernel(family, variant, gradients, bias_gradient).program for gradients in launches)
+    yield step_program(structs.PrepareBackward, family, architecture, dtype)
     if Gradients.ALL in launches:
-        yield step_program("finish_backward", variant.target, variant.dtype)
-
-
-def fill_cache(programs: Sequence[Program], jobs: int | None = None) -> Iterator[str]:
-    missing = {}
-    for key, program in {cache_key(program): program for program in programs}.items():
-        if cache.read(key) is None:
-            missing[key] = program
-        else:
-            yield f"found {program.label}"
-    # NVRTC does not compile in parallel across threads.
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), logging.disable) as pool:
-        for (key, program), _ in zip(missing.items(), pool.map(cached_cubin, missing.values()), strict=True):
-            if cache.read(key) is None:
-                raise ToolchainError(
-                    f"cannot write to {cache.cache_dir()}; set ATTNLAYERS_CACHE_DIR to a writable folder"
-                )
-            yield f"compiled {program.label}"
+        yield step_program(structs.FinishBackward, family, architecture, dtype)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..._torch_private import is_in_dual_level
-from ..cuda.toolchain import check_compiles_for
+from ..cuda.int8 import launch
+from ..cuda.jit.toolchain import check_compiles_for
 from . import portable
 
 _SIGNATURE = "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias, float? threshold, bool by_column) -> Tensor"
@@ -38,9 +39,7 @@ def _product_on_gpu(device: int) -> Callable[..., Tensor]:
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return portable.int8_linear
     check_compiles_for(device)  # says what to install
-    from ..cuda import int8_linear
-
-    return int8_linear.int8_linear
+    return launch.int8_linear
 
 
 # A registered gradient runs Python in every call, even under no_grad. So `train` carries it, and calls `infer`.

@@ -1,0 +1,146 @@
+"""Backends whose two passes are our own kernels: how a call and its gradients reach them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch_private import bare_apply, is_profiling, is_watched
+from ..kernels.operands import TENSORS, BackwardPass, ForwardPass, InputGradients, Operands, Results, Upstream
+from ._base import AttentionCall
+from ._plans import CACHE, Outputs, Plan, Planner, keep
+from ._spec import layouts_of
+
+BY_NAME: dict[str, "Kernels"] = {}
+
+
+class Kernels(Planner):
+    """`name` stands for them in a compiled or exported graph."""
+
+    keeps_output = False  # whether the backward pass reads it; if not, the caller may write to it
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        BY_NAME[name] = self
+
+    def empty_results(self, operands: Operands) -> Results:
+        """For a compiler, tensors like all four results of a forward pass."""
+        raise NotImplementedError
+
+    def empty_gradient(self, of: Tensor) -> Tensor:
+        """Likewise, of the query, the key or the value."""
+        return of.new_empty(of.shape)
+
+
+class KernelPlan(Plan):
+    """A subclass gives `forward` and `backward`; or, if it has work to do once for each set of sizes, the passes."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def operands(self, call: AttentionCall) -> Operands:
+        return call._operands()
+
+    def forward(self, operands: Operands, return_lse: bool) -> Results:
+        raise NotImplementedError
+
+    def backward(self, operands: Operands, results: Results, upstream: Upstream) -> InputGradients:
+        raise NotImplementedError
+
+    def forward_pass(self, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:
+        """For any tensors that are laid out as those of `like`. `saves` says that a backward pass may follow."""
+        with_tensors = partial(Operands.of, scalars=like[TENSORS:])
+        return lambda tensors: self.forward(with_tensors(tensors), return_lse)
+
+    def backward_pass(self, like: Operands, results: Results, upstream: Upstream) -> BackwardPass:
+        with_tensors = partial(Operands.of, scalars=like[TENSORS:])
+        return lambda tensors, results, upstream: self.backward(with_tensors(tensors), results, upstream)
+
+    def sized(self, operands: Operands, return_lse: bool, saves: bool) -> "SizedPlan":
+        if (layouts := layouts_of(operands[:TENSORS])) is None:
+            return SizedPlan(self, operands, return_lse, saves)
+        key = (self, layouts, operands[TENSORS:], return_lse, saves)
+        return CACHE.get(key) or keep(key, SizedPlan(self, operands, return_lse, saves))
+
+    def run(self, call: AttentionCall) -> Outputs:
+        operands, return_lse = self.operands(call), call.return_lse
+        if is_watched() or layouts_of(operands[:TENSORS]) is None:
+            out, lse = torch.ops.attnlayers._attention.default(self.kernels.name, return_lse, *operands.flattened())
+            return out, lse if return_lse else None
+        outputs = self.sized(operands, return_lse, call.requires_grad).run(operands[:TENSORS])
+        return outputs if return_lse else (outputs, None)
+
+
+class SizedPlan:
+    """A plan at one set of layouts and scalars. It takes the operands' tensors, less any absent ones at the end."""
+
+    def __init__(self, plan: KernelPlan, operands: Operands, return_lse: bool, saves: bool) -> None:
+        self.plan, self.scalars, self.return_lse, self.saves = plan, operands[TENSORS:], return_lse, saves
+        self.forward = plan.forward_pass(operands, return_lse, saves)
+
+    def run(self, tensors: tuple[Any, ...]) -> Any:
+        """The output, or with `return_lse` the output and the LSE."""
+        if self.saves:
+            return _apply(*tensors[:5], self, tensors)
+        if is_profiling():  # it shows a range for autograd's functions, but would show none here
+            with torch.profiler.record_function("attnlayers::attention"):
+                results = self.forward(tensors)
+        else:
+            results = self.forward(tensors)
+        return results[:2] if self.return_lse else results.out
+
+
+def kept_backward_pass(
+    plan: KernelPlan, tensors: Sequence[Any], scalars: tuple[Any, ...], results: Results, upstream: Upstream
+) -> BackwardPass | None:
+    """None if a tensor is more than its memory."""
+    # A hook on saved tensors may have changed their layouts since the forward pass.
+    if (layouts := layouts_of((*tensors, results.out, upstream.grad_out, upstream.grad_lse))) is None:
+        return None
+    key = (plan, layouts, scalars, upstream[2:], torch.are_deterministic_algorithms_enabled())
+    return CACHE.get(key) or keep(key, plan.backward_pass(Operands.of(tensors, scalars), results, upstream))
+
+
+def save_for_backward(ctx: Any, kernels: Kernels, tensors: Sequence[Any], results: Results) -> None:
+    tensors = [t if t is None or not t.is_inference() else t.clone() for t in tensors]
+    ctx.save_for_backward(*tensors, results.out if kernels.keeps_output else None, results.saved, results.seed)
+    ctx.set_materialize_grads(False)
+
+
+def input_gradients(
+    ctx: Any, name: str, plan: KernelPlan | None, scalars: tuple[Any, ...], wanted: Sequence[bool], *given: Any
+) -> list[Tensor | None]:
+    """One for each of `wanted`, from those `given` for the output and the LSE. With no plan, by the operator."""
+    *tensors, out, saved, seed = ctx.saved_tensors
+    grad_out, grad_lse = given
+    if grad_out is None:
+        grad_out = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
+    results, upstream = Results(out, None, saved, seed), Upstream(grad_out, grad_lse, wanted[3], wanted[4])
+    is_direct = plan is not None and not torch.is_grad_enabled() and not is_watched()
+    if is_direct and (backward := kept_backward_pass(plan, tensors, scalars, results, upstream)):  # type: ignore[arg-type]
+        gradients = backward(tensors, results, upstream)
+    else:
+        operands = Operands.of(tensors, scalars).flattened()
+        gradients = torch.ops.attnlayers._attention_backward.default(name, out, saved, seed, *upstream, *operands)
+    return [gradients[at] if is_wanted else None for at, is_wanted in enumerate(wanted)]
+
+
+class _Attention(torch.autograd.Function):
+    """It takes the five operands that may have a gradient, the sized plan, and all of the tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.sized = sized = inputs[5]
+        results = sized.forward(inputs[6])
+        save_for_backward(ctx, sized.plan.kernels, inputs[6], results)
+        return results[:2] if sized.return_lse else results.out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        plan, scalars = ctx.sized.plan, ctx.sized.scalars
+        return tuple(input_gradients(ctx, plan.kernels.name, plan, scalars, ctx.needs_input_grad, grad_out, grad_lse))
+
+
+_apply = bare_apply(_Attention)

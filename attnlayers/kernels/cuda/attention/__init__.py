@@ -1,0 +1,1 @@
+"""The fused attention kernels: what the families share, and a folder for each."""

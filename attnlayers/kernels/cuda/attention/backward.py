@@ -1,0 +1,187 @@
+"""The backward pass at one set of sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._torch_private import current_gpu
+from ...._torch_private import empty_on_current_gpu as empty
+from ...block_lists import ceil_div
+from ...intervals import queries_of_keys
+from ...operands import TENSORS, InputGradients, Operands, Results, Upstream
+from ..common import round_up
+from ..jit.launch import Launches
+from ..jit.structs import Address
+from . import bias_gradient, geometry, structs
+from .family import Family
+from .programs import backward_kernel, backward_launches, step_program
+from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, residual_view, view
+from .variants import BiasGradient, Gradients
+
+_TALLEST_QUERY_TILE = 128
+_STATISTICS = 4  # `RowStatistics` has this many for each of 16 rows
+_DELTA = 1  # its place among them
+
+
+_NAMES = (
+    *("grad_query", "grad_key", "grad_value", "grad_bias", "workspace", "column_start", "column_end"),
+    *("out", "lse", "saved", "seed", "grad_out", "grad_lse", *Operands._fields[:TENSORS]),
+)
+_ROW_START = Operands._fields.index("row_start")
+
+
+class _Gradient:
+    """An input's gradient. The kernels write one for each query head, in padded rows, so it may need finishing."""
+
+    def __init__(self, given: Tensor, used: Tensor, heads: int) -> None:
+        batch, own_heads, length, dim = used.shape
+        self.result = self.written = Buffer.like(given, given.shape[3])
+        if (own_heads, dim) != (heads, given.shape[3]):
+            self.written = Buffer.contiguous(batch, heads, length, dim, used.dtype)
+
+    def finished(self, written: Tensor) -> Tensor:
+        if self.written is self.result:
+            return written
+        _, heads, _, dim = self.result.shape
+        return torch.sum(written[..., :dim].unflatten(1, (heads, -1)), 2, out=empty(*self.result))
+
+
+class Backward:
+    """What the pass allocates and launches. It keeps no tensor, so it serves every call with the same layouts."""
+
+    def __init__(
+        self,
+        family: Family,
+        architecture: int,
+        given: Operands,
+        used: Operands,
+        out: Tensor,
+        upstream: Upstream,
+    ) -> None:
+        grad_out, grad_lse, wants_bias, wants_sinks = upstream
+        deterministic, self.device = torch.are_deterministic_algorithms_enabled(), used.query.get_device()
+        self.has_row_bounds = used.row_start is not None or used.row_end is not None
+        (batch, heads, q_len, _), dtype = used.query.shape, used.query.dtype
+        variant = geometry.variant_of(used, architecture)
+        self.query, self.key, self.value = (_Gradient(*pair, heads) for pair in zip(given[:3], used[:3], strict=True))
+        self.sinks_dtype = given.sinks.dtype if wants_sinks and given.sinks is not None else None
+
+        by_key = geometry.Grid(used, transposed=True)
+        kind, head_ranges = BiasGradient.NONE, [range(batch * heads)]
+        self.bias, self.bias_buffer = None, None
+        if wants_bias and given.bias is not None:
+            self.bias, kind = (given.bias.shape, given.bias.dtype), bias_gradient.choose(given.bias.shape, used.query)
+            self.bias_buffer = bias_gradient.buffer(kind, given.bias.shape, used.query)
+            if deterministic and kind is BiasGradient.ADDED:
+                head_ranges = bias_gradient.ordered_launches(given.bias.shape, batch, heads)
+        self.zeroes_bias = kind is not BiasGradient.STORED or by_key.hides_tiles
+        first, *others = backward_launches(dtype, deterministic)
+        steps = [(first, by_key, some_heads) for some_heads in head_ranges]
+        steps += [(gradients, geometry.Grid(used), range(batch * heads)) for gradients in others]
+
+        # One allocation holds the rows' statistics, the float32 sums of dQ, and a counter for each launch.
+        statistics_blocks, query_blocks = round_up(q_len, _TALLEST_QUERY_TILE) // 16, ceil_div(q_len, 16)
+        query_columns = variant.for_backward().head_dim
+        self.statistics_floats = batch * heads * statistics_blocks * _STATISTICS * 16
+        sums_floats = batch * heads * query_blocks * 16 * query_columns if first is Gradients.ALL else 0
+        counters = 4 * (self.statistics_floats + sums_floats)
+        self.workspace = Buffer.flat(self.statistics_floats + sums_floats + len(steps))
+        workspace = structs.Workspace(
+            statistics=Address("workspace"),
+            query_sums=Address("workspace", 4 * self.statistics_floats) if sums_floats else None,
+            statistics_blocks=statistics_blocks,
+            query_blocks=query_blocks,
+            query_columns=query_columns,
+        )
+
+        self.launches = Launches(self.device, _NAMES)
+        preparing = structs.PrepareBackward(
+            workspace=workspace,
+            out=view("out", out),
+            residual=residual_view(out.shape, dtype),
+            grad_out=view("grad_out", grad_out),
+            stats=Address("saved"),
+            grad_lse=pointer("grad_lse", grad_lse),
+            counters=Address("workspace", counters),
+            counter_count=len(steps),
+            scale=geometry.pending_scale(used),
+            heads=heads,
+            q_len=q_len,
+            value_dim=out.shape[3],
+        )
+        prepare = step_program(structs.PrepareBackward, family, architecture, dtype)
+        self.launches.add(prepare, batch * heads * statistics_blocks, preparing)
+
+        for index, (gradients, grid, some_heads) in enumerate(steps):
+            own_family, program, layout = backward_kernel(family, variant, gradients, kind)
+            owns_keys, counter = grid.is_transposed, Address("workspace", counters + 4 * index)
+            tile_rows = layout.tiling.tile_k if owns_keys else layout.tiling.tile_q
+            blocks, scheduler = grid.schedule(tile_rows, some_heads, counter, persistent=own_family.is_persistent)
+            call = structs.BackwardCall(
+                visibility=grid.visibility,
+                scoring=geometry.scoring(used),
+                dropout=geometry.dropout(used.dropout_p),
+                scheduler=scheduler,
+                workspace=workspace,
+                grad_owned=self.key.written.view("grad_key") if owns_keys else self.query.written.view("grad_query"),
+                grad_value=self.value.written.view("grad_value") if owns_keys else NO_VIEW,
+                grad_bias=self.bias_buffer.view("grad_bias") if owns_keys and self.bias_buffer else NO_VIEW,
+                head_dim=used.query.shape[3],
+                value_dim=used.value.shape[3],
+                scale=used.scoring.scale,
+            )
+            self.launches.add(program, blocks, own_family.backward_arguments(layout, used, grad_out, call))
+
+        if sums_floats:
+            finishing = structs.FinishBackward(
+                workspace=workspace,
+                grad_query=self.query.written.view("grad_query"),
+                scale=used.scoring.scale,
+                heads=heads,
+                q_len=q_len,
+                head_dim=used.query.shape[3],
+                warps=sums_floats // (16 * 32),
+            )
+            finish = step_program(structs.FinishBackward, family, architecture, dtype)
+            self.launches.add(finish, ceil_div(finishing.warps, finish.threads // 32), finishing)
+
+    def run(self, tensors: Sequence[Any], results: Results, upstream: Upstream) -> InputGradients:
+        if current_gpu() != self.device:
+            with torch.cuda.device(self.device):
+                return self.run(tensors, results, upstream)
+        grad_query, grad_key, grad_value = (
+            empty(*self.query.written),
+            empty(*self.key.written),
+            empty(*self.value.written),
+        )
+        workspace, grad_bias, grad_sinks, start, end = empty(*self.workspace), None, None, None, None
+        if self.bias_buffer is not None:
+            grad_bias = empty(*self.bias_buffer).zero_() if self.zeroes_bias else empty(*self.bias_buffer)
+        if self.has_row_bounds:
+            start, end = queries_of_keys(tensors[_ROW_START], tensors[_ROW_START + 1], tensors[1].shape[2])
+        own = grad_query, grad_key, grad_value, grad_bias, workspace, start, end
+        self.launches.run((*own, *results, upstream.grad_out, upstream.grad_lse, *tensors))
+
+        if self.sinks_dtype is not None or (self.bias is not None and grad_bias is None):
+            grad_sink, grad_shift = _row_gradients(results, upstream.grad_lse, workspace[: self.statistics_floats])
+            grad_sinks = None if self.sinks_dtype is None else grad_sink.sum((0, 2)).to(self.sinks_dtype)
+            grad_bias = grad_shift[..., None] if grad_bias is None else grad_bias
+        grad_bias = None if self.bias is None or grad_bias is None else bias_gradient.finish(grad_bias, *self.bias)
+        grad_query, grad_key = self.query.finished(grad_query), self.key.finished(grad_key)
+        return grad_query, grad_key, self.value.finished(grad_value), grad_bias, grad_sinks
+
+
+def _row_gradients(results: Results, grad_lse: Tensor | None, statistics: Tensor) -> tuple[Tensor, Tensor]:
+    """Per row, the gradient of its sink, and that of a shift of all its scores. The two add up to `grad_lse`."""
+    assert results.saved is not None
+    batch, heads, q_len, _ = results.out.shape
+    row_max, _, _, sink_weight = (
+        results.saved[: batch * heads * q_len * STATS_FLOATS].view(batch, heads, q_len, -1).unbind(3)
+    )
+    grad_lse = torch.zeros_like(row_max) if grad_lse is None else grad_lse
+    sees_a_key = row_max != -torch.inf
+    delta = statistics.view(batch, heads, -1, _STATISTICS, 16)[:, :, :, _DELTA].flatten(2)[..., :q_len]
+    grad_sink = torch.where(sink_weight == 0, 0, sink_weight * torch.where(sees_a_key, -delta, grad_lse))
+    return grad_sink, torch.where(sees_a_key, grad_lse - grad_sink, 0)

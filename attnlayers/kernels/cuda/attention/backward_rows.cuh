@@ -1,0 +1,204 @@
+// What both kernel families do between the backward pass's products: from scores and d weights to weights and d scores.
+// A warp's 16 rows are keys if the kernel owns keys, else queries.
+#pragma once
+#include "dropout.cuh"
+#include "tile_scheduler.cuh"
+#include "scores.cuh"
+#include "workspace.cuh"
+
+enum class BiasGradient {
+  kNone,
+  kStored,  // each element has one writer; in the inputs' 16-bit type, with rows padded to 16 keys
+  kAdded,   // atomically, in float32
+  kPerKey,  // summed over queries, to (batch, heads, 1, k_len) in float32
+};
+constexpr BiasGradient kBiasGradient = BiasGradient::BIAS_GRADIENT;
+static_assert(kOwnsKeys || kBiasGradient == BiasGradient::kNone);
+
+struct BackwardCall {
+  Visibility visibility;
+  Scoring scoring;
+  Dropout dropout;
+  TileScheduler scheduler;
+  Workspace workspace;
+  View grad_owned;  // dK or dQ
+  View grad_value, grad_bias;
+  int head_dim, value_dim;
+  float scale;
+
+  INLINE int q_len() const { return kOwnsKeys ? visibility.intervals.column_count : visibility.intervals.row_count; }
+  INLINE int k_len() const { return kOwnsKeys ? visibility.intervals.row_count : visibility.intervals.column_count; }
+
+  INLINE const RowStatistics* statistics(const Corner& corner) const {
+    const int batch_head = scheduler.batch_head(corner.batch, corner.head);
+    return workspace.statistics + int64_t(batch_head) * workspace.statistics_blocks + corner.query / 16;
+  }
+};
+
+// A fragment covers kColumns of a tile's columns, from `tile_column` on.
+template <int kTileQ, int kTileK, int kColumns>
+struct BackwardRows {
+  static constexpr int kTileRows = kOwnsKeys ? kTileK : kTileQ, kTileColumns = kOwnsKeys ? kTileQ : kTileK;
+  using TileScorer = Scorer<kTileQ, kTileK>;
+  using Statistics = RowStatistics[kTileQ / 16];
+
+  const BackwardCall& call;
+  const WorkTile<kTileColumns>& work;
+  const int warp_row, tile_column;
+  const RowMask<kColumns> row_mask;
+  const Philox draws;
+  float bias_sums[2] = {};
+
+  INLINE BackwardRows(const BackwardCall& call, const WorkTile<kTileColumns>& work,
+                      const WorkTileInfo<kTileRows, kTileColumns>& info, int warp_row, int tile_column)
+      : call(call),
+        work(work),
+        warp_row(warp_row),
+        tile_column(tile_column),
+        row_mask(info.template row_mask<kColumns>(warp_row)),
+        draws(call.dropout, batch_head()) {}
+
+  INLINE int batch_head() const { return call.scheduler.batch_head(work.batch, work.head); }
+
+  struct Tile {
+    int column;
+    const Statistics& statistics;
+    const typename TileScorer::Tiles& planes;
+    const Fragment<kColumns>&scores, &grad_weights;
+  };
+
+  // The weights are dropped, but neither they nor the d scores are scaled yet: `store` does that.
+  INLINE void differentiate(const Tile& tile, Operand<kColumns>& weights, Operand<kColumns>& grad_scores) {
+    bool has_large_max = false;
+    CUTE_UNROLL for (int query = 0; query < kTileQ; query += 32) {
+      const RowStatistics& rows = tile.statistics[(query + lane()) % kTileQ / 16];
+      has_large_max |= rows.row_max[lane() % 16] != 0;
+      if constexpr (TileScorer::BiasTile::kPresent) has_large_max |= rows.bias_shift[lane() % 16] != 0;
+    }
+    if (row_mask.sees_all(call.visibility.blocks, tile.column + tile_column) && !__any_sync(kWholeWarp, has_large_max))
+      pass<false>(tile, weights, grad_scores);
+    else pass<true>(tile, weights, grad_scores);
+  }
+
+  // Writes dK or dQ, and dV, from `first_column` on.
+  template <int N>
+  INLINE void store(const float (&grad_owned)[N], const float (&grad_value)[N], int first_column) const {
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = work.row + warp_row + fragment_row(half);
+      const bool exists = row < call.visibility.intervals.row_count;
+      auto write = [&](const float (&gradient)[N], float factor, const View& to, int dim) {
+        store_row<Element>(gradient, half, factor, to.row(work.batch, work.head, row) + first_column * kElementBytes,
+                           exists ? dim - first_column : 0);
+      };
+      write(grad_owned, call.scale, call.grad_owned, call.head_dim);
+      if constexpr (kOwnsKeys)
+        write(grad_value, kDropout ? call.dropout.keep_scale : 1.f, call.grad_value, call.value_dim);
+      if constexpr (kBiasGradient == BiasGradient::kPerKey) {
+        // At most two warps add to a zero, so their order does not matter.
+        const float sum = quad_sum(bias_sums[half]);
+        if (exists && lane() % 4 == 0)
+          atomicAdd(reinterpret_cast<float*>(call.grad_bias.row(work.batch, work.head, 0)) + row, sum);
+      }
+    }
+  }
+
+ private:
+  // Element i lies at query_base() + query_step(i) and key_of(i), counted from the tile's corner.
+  INLINE int query_base() const { return kOwnsKeys ? tile_column + fragment_column(0) : warp_row + fragment_row(0); }
+  static INLINE constexpr int query_step(int i) { return kOwnsKeys ? i / 4 * 8 + i % 2 : 8 * half_of(i); }
+  INLINE int key_of(int i) const {
+    return kOwnsKeys ? warp_row + fragment_row(half_of(i)) : tile_column + fragment_column(i);
+  }
+
+  // One statistic for elements i and i + 1.
+  INLINE float2 statistic(const Statistics& statistics, float (RowStatistics::*field)[16], int i) const {
+    if constexpr (kOwnsKeys)
+      return *reinterpret_cast<const float2*>(statistics[tile_column / 16 + i / 8].*field + fragment_column(i % 8));
+    const float value = (statistics[warp_row / 16].*field)[fragment_row(half_of(i))];
+    return {value, value};
+  }
+
+  // Only a careful pass handles edges of the mask and large maxima or biases.
+  template <bool kCareful>
+  INLINE void pass(const Tile& tile, Operand<kColumns>& weights, Operand<kColumns>& grad_scores) {
+    const Corner corner = work.corner(tile.column);
+    const int first_row = work.row + warp_row, first_column = tile.column + tile_column;
+    typename RowMask<kColumns>::Bits visible = {};
+    if constexpr (kCareful)
+      visible = row_mask.bits(call.visibility.blocks, work.batch, work.head, first_row, first_column);
+
+    CUTE_UNROLL for (int first = 0; first < kColumns / 2; first += 8) {
+      uint32_t block_draws[4] = {};
+      if constexpr (kDropout && kOwnsKeys) draws.transposed_block(first_column + 2 * first, first_row, block_draws);
+      if constexpr (kDropout && !kOwnsKeys) draws.block(first_row, first_column + 2 * first, block_draws);
+      float grad_logits[8];
+      CUTE_UNROLL for (int i = first; i < first + 8; i += 2) {
+        const float2 shift = statistic(tile.statistics, &RowStatistics::shift, i);
+        const float2 delta = statistic(tile.statistics, &RowStatistics::delta, i);
+        const float2 row_max = kCareful ? statistic(tile.statistics, &RowStatistics::row_max, i) : float2{};
+        float2 bias = bias_pair(tile, corner, i);
+        if constexpr (kCareful && TileScorer::BiasTile::kPresent) {
+          const float2 taken = statistic(tile.statistics, &RowStatistics::bias_shift, i);
+          bias = {bias.x - taken.x, bias.y - taken.y};
+        }
+        float weight[2], grad_score[2];
+        CUTE_UNROLL for (int e = 0; e < 2; ++e) {
+          auto own = [e](float2 pair) { return e ? pair.y : pair.x; };
+          const float transformed = call.scoring.transformed(tile.scores[i + e]);
+          float score =
+              TileScorer::BiasTile::kPresent ? fmaf(transformed, call.scoring.factor, own(bias)) : transformed;
+          if constexpr (kCareful) score -= own(row_max);
+          const float exponent = fmaf(score, call.scoring.pending_scale() * kLog2E, -own(shift));
+          const bool shown = (!kCareful || visible.shows(i + e)) && mask_shows(tile, corner, i + e);
+          const bool kept = !kDropout || call.dropout.keeps(block_draws[i % 8 / 2], e);
+          const float undropped = fast_exp2(shown ? exponent : minus_infinity());
+          const float grad_weight = kept ? tile.grad_weights[i + e] : 0.f;
+          const float grad_logit = undropped * fmaf(grad_weight, kDropout ? call.dropout.keep_scale : 1.f, -own(delta));
+          weight[e] = kept ? undropped : 0.f;
+          grad_logits[i % 8 + e] = grad_logit;
+          grad_score[e] =
+              cute::is_same_v<ScoreTransform, ScaleOnly> ? grad_logit : grad_logit * ScoreTransform::slope(transformed);
+        }
+        weights[i / 2] = Element::pack(weight[0], weight[1]);
+        grad_scores[i / 2] = Element::pack(grad_score[0], grad_score[1]);
+      }
+      report_bias(grad_logits, first_column + 2 * first, first_row);
+    }
+  }
+
+  INLINE float2 bias_pair(const Tile& tile, const Corner& corner, int i) const {
+    if constexpr (!TileScorer::BiasTile::kPresent) return {};
+    auto at = [&](int i) {
+      return tile.planes.bias.at(call.scoring.bias, corner, call.q_len(), query_base(), query_step(i), key_of(i));
+    };
+    return BIAS_ELEMENT::as_bias(BIAS_ELEMENT::join(at(i), at(i + 1)));
+  }
+
+  INLINE bool mask_shows(const Tile& tile, const Corner& corner, int i) const {
+    if constexpr (!TileScorer::MaskTile::kPresent) return true;
+    return tile.planes.mask.at(call.scoring.mask, corner, call.q_len(), query_base(), query_step(i), key_of(i));
+  }
+
+  // Takes one 16x16 block whose rows are keys.
+  template <class Stored = Element>
+  INLINE void report_bias(const float (&block)[8], int query, int key) {
+    if constexpr (kBiasGradient == BiasGradient::kPerKey) {
+      CUTE_UNROLL for (int i = 0; i < 8; ++i) bias_sums[half_of(i)] += block[i];
+    } else if constexpr (kBiasGradient == BiasGradient::kAdded) {
+      CUTE_UNROLL for (int i = 0; i < 8; ++i) {
+        const int row = query + fragment_column(i), column = key + fragment_row(half_of(i));
+        if (row < call.q_len() && column < call.k_len())
+          atomicAdd(reinterpret_cast<float*>(call.grad_bias.row(work.batch, work.head, row)) + column, block[i]);
+      }
+    } else if constexpr (kBiasGradient == BiasGradient::kStored && sizeof(typename Stored::Bits) == 2) {
+      // After both transposes a thread holds eight neighbouring keys of one query.
+      uint32_t words[4];
+      CUTE_UNROLL for (int n = 0; n < 4; ++n) words[n] = transposed(Stored::pack(block[2 * n], block[2 * n + 1]));
+      transpose_in_quad(words);
+      const int row = query + fragment_row(lane() / 2 % 2), column = key + lane() % 2 * 8;
+      if (row < call.q_len() && key < call.k_len())
+        *reinterpret_cast<uint4*>(call.grad_bias.row(work.batch, work.head, row) + 2 * column) = {words[0], words[1],
+                                                                                                  words[2], words[3]};
+    }
+  }
+};

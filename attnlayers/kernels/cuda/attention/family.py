@@ -1,0 +1,47 @@
+"""What a family of kernels is. Each has a folder with its main loops, its tile sizes and its argument structs."""
+
+import abc
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...operands import Operands
+from ..jit.compiler import Target
+from .structs import BackwardCall, ForwardCall
+from .tiling import Layout
+from .variants import Gradients, SizeClass, Variant
+
+
+class Family(abc.ABC):
+    folder: Path  # holds forward.cu and backward.cu, whose kernels are attnlayers_<the folder's name>_<the file's>
+    forward_params: type
+    backward_params: type
+    is_persistent: bool  # whether a block takes one work tile after another
+    producer_threads: int  # of a block, besides the warps that compute
+    blocks_per_sm: int  # that split-KV aims for
+    has_query_kernel: bool  # whether it can compute dQ alone, without atomic additions
+
+    @abc.abstractmethod
+    def runs(self, architecture: int, dtype: torch.dtype) -> bool: ...
+
+    @abc.abstractmethod
+    def target(self, architecture: int) -> Target: ...
+
+    @abc.abstractmethod
+    def label(self, architecture: int) -> str: ...
+
+    @abc.abstractmethod
+    def forward_layout(self, variant: Variant, size: SizeClass) -> Layout: ...
+
+    @abc.abstractmethod
+    def backward_layout(self, variant: Variant, gradients: Gradients) -> Layout: ...
+
+    @abc.abstractmethod
+    def forward_arguments(self, layout: Layout, operands: Operands, call: ForwardCall) -> Any:
+        """An instance of `forward_params`."""
+
+    @abc.abstractmethod
+    def backward_arguments(self, layout: Layout, operands: Operands, grad_out: Tensor, call: BackwardCall) -> Any:
+        """An instance of `backward_params`."""

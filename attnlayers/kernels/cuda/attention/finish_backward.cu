@@ -1,0 +1,28 @@
+// Scales the float32 sums of dQ and writes them out as rows. A warp takes 16 rows by 32 columns.
+#include "workspace.cuh"
+
+struct Params {
+  Workspace workspace;
+  View grad_query;
+  float scale;
+  int heads, q_len, head_dim, warps;
+};
+
+extern "C" __global__ __launch_bounds__(128) void attnlayers_finish_backward(const __grid_constant__ Params p) {
+  const Workspace& workspace = p.workspace;
+  const unsigned warp = 4 * blockIdx.x + threadIdx.x / 32, warps_per_block = workspace.query_columns / 32;
+  grid_dependency_wait();
+  if (warp >= p.warps) return;
+  const int block = warp / warps_per_block, column = warp % warps_per_block * 32;
+  const int batch_head = block / workspace.query_blocks, first_row = block % workspace.query_blocks * 16;
+
+  const float* piece =
+      static_cast<const float*>(__builtin_assume_aligned(workspace.query_piece(batch_head, first_row, column), 16));
+  Fragment<32> sums;
+  CUTE_UNROLL for (int i = 0; i < 16; ++i) sums[i] = piece[Workspace::place_in_piece(i)];
+  CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = first_row + fragment_row(half);
+    char* target = p.grad_query.row(batch_head / p.heads, batch_head % p.heads, row) + column * kElementBytes;
+    store_row<Element>(sums, half, p.scale, target, row < p.q_len ? p.head_dim - column : 0);
+  }
+}

@@ -1,0 +1,135 @@
+"""The forward pass at one set of sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...._torch_private import current_gpu
+from ...._torch_private import empty_on_current_gpu as empty
+from ...block_lists import ceil_div
+from ...operands import TENSORS, Operands, Results
+from ..jit.launch import Launches
+from ..jit.structs import Address
+from ..jit.toolchain import properties_of
+from . import geometry, structs
+from .family import Family
+from .programs import forward_kernel, step_program
+from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, readable, residual_view, saved_floats
+from .tiling import key_splits, size_class
+
+_NAMES = ("out", "lse", "saved", "seed", "partials", "counter", *Operands._fields[:TENSORS])
+_SEED, _COUNTER = Buffer.flat(1, torch.int64), Buffer.flat(1, torch.int32)
+
+
+def forward_operands(operands: Operands) -> Operands:
+    """Readable; and with few queries, the heads that share keys become rows of one head, which reads the keys once."""
+    batch, heads, q_len, head_dim = operands.query.shape
+    key_heads, planes = operands.key.shape[1], (operands.bias, operands.dense)
+    if heads == key_heads or q_len > 32 or operands.dropout_p or operands.layout is not None:
+        return readable(operands)
+    if q_len > 1 and any(plane is not None and plane.shape[1] * plane.shape[2] > 1 for plane in planes):
+        return readable(operands)  # such rows are not evenly spaced
+    bias, dense = (p if p is None or p.shape[1] == 1 else p[:, :, 0].unflatten(1, (key_heads, -1)) for p in planes)
+    query = operands.query.reshape(batch, key_heads, -1, head_dim)
+    return readable(operands._replace(query=query, bias=bias, dense=dense))
+
+
+class ForwardChoice:
+    """The kernel and the split of the keys that suit a call. `used` is its `forward_operands`."""
+
+    def __init__(self, family: Family, architecture: int, given: Operands, used: Operands, saves: bool) -> None:
+        batch, heads, rows, _ = used.query.shape
+        sms = properties_of(used.query.get_device()).multi_processor_count
+        self.grid = grid = geometry.Grid(used, packed_heads=given.query.shape[1] // heads)
+        size = size_class(batch * heads, rows, grid.reach(), grid.is_positional, sms)
+        self.kernel = forward_kernel(family, geometry.variant_of(used, architecture), size, saves)
+        tile_q, tile_k = self.kernel.layout.tiling[:2]
+        key_tiles = ceil_div(grid.reach(min(tile_q, grid.intervals.period)), tile_k)
+        self.splits = key_splits(batch * heads * grid.row_tiles(tile_q), key_tiles, sms * family.blocks_per_sm)
+
+    def __str__(self) -> str:
+        tiling, packed_heads = self.kernel.layout.tiling, self.grid.intervals.packed_heads
+        packed = f", {packed_heads} heads to a tile" * (packed_heads > 1)
+        split = f", keys split {self.splits} ways" * (self.splits > 1)
+        return f"{self.kernel.program.label}, in tiles of {tiling.tile_q} × {tiling.tile_k}{packed}{split}"
+
+
+class Forward:
+    """What the pass allocates and launches. It keeps no tensor, so it serves every call with the same layouts."""
+
+    def __init__(
+        self, family: Family, architecture: int, given: Operands, used: Operands, return_lse: bool, saves: bool
+    ) -> None:
+        choice = ForwardChoice(family, architecture, given, used, saves)
+        grid, (_, program, layout), splits = choice.grid, choice.kernel, choice.splits
+        (batch, heads, rows, _), value_dim, dtype = used.query.shape, used.value.shape[3], used.query.dtype
+        flat_rows, packed_heads = batch * heads * rows, grid.intervals.packed_heads
+
+        self.out = self.written = Buffer.like(given.query, given.value.shape[3])
+        by_row = Buffer.contiguous(batch, heads, rows, value_dim, dtype)
+        heads_first = Buffer.contiguous(batch, heads * packed_heads, grid.intervals.period, value_dim, dtype)
+        if self.out != heads_first and (value_dim != self.out.shape[3] or 1 < grid.intervals.period < rows):
+            self.written = heads_first  # rows are padded, or packed heads cannot be written with tokens first
+        _, query_heads, q_len, _ = self.out.shape
+        self.lse = Buffer(self.out.shape[:3], (query_heads * q_len, q_len, 1), torch.float32) if return_lse else None
+        self.saved = Buffer.flat(saved_floats(used.query, value_dim)) if saves else None
+        self.partials = Buffer.flat(flat_rows * splits * (value_dim + STATS_FLOATS)) if splits > 1 else None
+        self.device, self.has_dropout = used.query.get_device(), used.dropout_p > 0
+        outputs = structs.Outputs(
+            out=(by_row if packed_heads > 1 else self.written).view("out"),
+            residual=residual_view(by_row.shape, dtype) if saves else NO_VIEW,
+            sinks=pointer("sinks", used.sinks),
+            lse=Address("lse") if return_lse else None,
+            stats=Address("saved") if saves else None,
+            partial_outputs=Address("partials") if splits > 1 else None,
+            partial_stats=Address("partials", 4 * flat_rows * splits * value_dim) if splits > 1 else None,
+            value_dim=value_dim,
+        )
+        blocks, scheduler = grid.schedule(
+            layout.tiling.tile_q,
+            range(batch * heads),
+            Address("counter"),
+            persistent=family.is_persistent,
+            splits=splits,
+        )
+        self.has_counter = scheduler.next_work is not None
+        call = structs.ForwardCall(
+            visibility=grid.visibility,
+            scoring=geometry.scoring(used),
+            dropout=geometry.dropout(used.dropout_p),
+            scheduler=scheduler,
+            outputs=outputs,
+        )
+        self.launches = Launches(self.device, _NAMES)
+        self.launches.add(program, blocks, family.forward_arguments(layout, used, call))
+        if splits > 1:
+            merge = step_program(structs.MergeSplits, family, architecture, dtype)
+            merging = structs.MergeSplits(
+                outputs=outputs,
+                scale=geometry.pending_scale(used),
+                splits=splits,
+                heads=heads,
+                rows=rows,
+                period=grid.intervals.period,
+                packed_heads=packed_heads,
+                flat_rows=flat_rows,
+                has_bias=used.bias is not None,
+            )
+            self.launches.add(merge, ceil_div(flat_rows * value_dim, 2 * merge.threads), merging)
+
+    def run(self, tensors: Sequence[Any]) -> Results:
+        if current_gpu() != self.device:
+            with torch.cuda.device(self.device):
+                return self.run(tensors)
+        out = empty(*self.written)
+        lse = None if self.lse is None else empty(*self.lse)
+        saved = None if self.saved is None else empty(*self.saved)
+        # Drawn on the device by torch's generator, so that checkpoints repeat it and graphs renew it.
+        seed = empty(*_SEED).random_() if self.has_dropout else None
+        partials = None if self.partials is None else empty(*self.partials)
+        counter = empty(*_COUNTER).zero_() if self.has_counter else None
+        self.launches.run((out, lse, saved, seed, partials, counter, *tensors))
+        if self.written is not self.out:
+            out = empty(*self.out).copy_(out[..., : self.out.shape[3]])
+        return Results(out, lse, saved, seed)

@@ -1,0 +1,173 @@
+// What both kernel families do with 16 query rows between their two products, and after the last.
+#pragma once
+#include "dropout.cuh"
+#include "outputs.cuh"
+#include "tile_scheduler.cuh"
+#include "scores.cuh"
+
+constexpr bool kKeepsResidual = RESIDUAL;
+
+struct ForwardCall {
+  Visibility visibility;
+  Scoring scoring;
+  Dropout dropout;
+  TileScheduler scheduler;
+  Outputs outputs;
+};
+
+template <int kTileQ, int kTileK>
+struct ForwardRows {
+  using TileScorer = Scorer<kTileQ, kTileK>;
+  using Planes = typename TileScorer::Tiles;
+
+  const ForwardCall& call;
+  const WorkTile<kTileK>& work;
+  const int first_row;
+  const TileScorer scorer;
+  const Philox draws;
+  OnlineSoftmax<kKeepsResidual && !kDropout> softmax;
+  // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
+  PerRow bias_max;  // over the visible keys so far; 0 stands for any that is moderate
+
+  INLINE ForwardRows(const ForwardCall& call, const WorkTile<kTileK>& work, const RowMask<kTileK>& row_mask,
+                     int warp_row)
+      : call(call),
+        work(work),
+        first_row(work.row + warp_row),
+        scorer(call.scoring, work.corner(0), warp_row, call.visibility.intervals.row_count),
+        draws(call.dropout, call.scheduler.batch_head(work.batch, work.head)) {
+    // Else a row that sees nothing would have its warp search every tile for its maximum.
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) if (row_mask.ranges[half].is_empty()) softmax.row_max[half] = 0;
+    bias_max.own = PerRow::pick(softmax.row_max[0], softmax.row_max[1]);
+  }
+
+  INLINE void apply_planes(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask, int key) {
+    scorer.transform(call.scoring, scores);
+    if constexpr (TileScorer::BiasTile::kPresent) {
+      if (kSettles && (__all_sync(kWholeWarp, bias_max.own == 0) || starts_moderate(planes, row_mask, key))) {
+        bias_max.own = 0;
+        scorer.template for_each_bias<false>(
+            planes, [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.factor, bias); });
+      } else {
+        add_shifted_bias(scores, planes, row_mask, key);
+      }
+    }
+    scorer.apply_mask(planes, scores);
+  }
+
+  // Hides what the rows do not see, and moves their maxima.
+  INLINE void update_max(Fragment<kTileK>& scores, const RowMask<kTileK>& row_mask, int key) {
+    row_mask.hide(scores, call.visibility.blocks, work.batch, work.head, first_row, key);
+    softmax.update_max(scores, call.scoring.pending_scale());
+  }
+
+  // Turns those scores into weights that are not normalised yet.
+  template <class Progress>
+  INLINE void exponentiate(Fragment<kTileK>& scores, int key, Progress progress) {
+    softmax.exponentiate(scores, call.scoring.pending_scale(), progress);
+    draws.drop(call.dropout, scores, first_row, key);
+  }
+
+  template <int N>
+  INLINE void store(const float (&output)[N]) const {
+    const Outputs& to = call.outputs;
+    const float totals[2] = {quad_sum(softmax.row_sum[0]), quad_sum(softmax.row_sum[1])};
+    if (call.scheduler.splits.value > 1) return store_part(output, totals);
+    float factors[2];
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) factors[half] =
+        totals[half] == 0 ? 0 : __fdividef(1, totals[half]);
+    if (to.sinks || to.lse || to.stats) {
+      const Intervals& intervals = call.visibility.intervals;
+      CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+        float sink = minus_infinity();
+        if (exists(half)) sink = to.sink(work.head * intervals.packed_heads + row(half) / intervals.period);
+        const RowResult result = finish(half, totals[half], sink);
+        factors[half] = result.factor;
+        if (records(half)) to.record(flat_row(half), result);
+      }
+    }
+    char* const upper_row = to.out.row(work.batch, work.head, row(0));
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      char* const target = upper_row + 8 * half * to.out.row_stride;
+      if constexpr (kKeepsResidual) store_with_residual(output, half, keep_scaled(factors[half]), totals[half], target);
+      else store_row<Element>(output, half, keep_scaled(factors[half]), target, columns(half));
+    }
+  }
+
+ private:
+  // In 16 bits, a row stops watching its bias once it has seen a moderate one. Float32 has the time to go on.
+  static constexpr bool kSettles = kElementBytes == 2;
+
+  static INLINE bool is_moderate(float bias) { return fabsf(bias) <= kLargestFusedShift; }
+
+  INLINE PerRow bias_shift() const { return {bias_max.own == minus_infinity() ? 0 : bias_max.own}; }
+
+  // Spares most first tiles the search for their maximum.
+  INLINE bool starts_moderate(const Planes& planes, const RowMask<kTileK>& row_mask, int key) const {
+    if constexpr (TileScorer::MaskTile::kPresent) return false;
+    auto starts = [&](int half) { return is_moderate(BIAS_ELEMENT::unpack(scorer.bias.pair(planes.bias, half, 0)).x); };
+    return row_mask.sees_all(call.visibility.blocks, key) &&
+           __all_sync(kWholeWarp, bias_max.own == minus_infinity() & starts(0) & starts(1));
+  }
+
+  INLINE void add_shifted_bias(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask,
+                               int key) {
+    const auto visible = row_mask.bits(call.visibility.blocks, work.batch, work.head, first_row, key);
+    const float before = bias_shift().own;
+    float top = bias_max.own;
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      const float largest = quad_max(scorer.largest_bias(planes, half, visible.rows[half]));
+      if (half == lane() % 2) top = fmaxf(top, largest);
+    }
+    bias_max.own = is_moderate(top) ? 0 : top;
+    const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) softmax.row_max[half] += PerRow{before}.of(half) - shifts[half];
+    scorer.template for_each_bias<true>(planes, [&](int i, float bias) {
+      scores[i] = fmaf(scores[i], call.scoring.factor, bias - shifts[half_of(i)]);
+    });
+  }
+
+  INLINE RowResult finish(int half, float total, float sink) const {
+    const float shift = TileScorer::BiasTile::kPresent ? bias_shift().of(half) : 0;
+    return finish_row(softmax.row_max[half], total, call.scoring.pending_scale(), shift, sink);
+  }
+
+  // An offset in the values passes whole only through weights that sum to 1 as they were rounded.
+  template <int N, class Stored = Element>
+  INLINE void store_with_residual(const float (&output)[N], int half, float factor, float total, char* target) const {
+    const float exact_factor = factor * softmax.gain(half, total);
+    const uint32_t keep = factor == 0 ? 0 : ~0u;
+    auto rounded = [&](int i) { return Stored::pack(output[i] * factor, output[i + 1] * factor) & keep; };
+    auto residual = [&](int i) {
+      const float2 stored = Stored::unpack(rounded(i));
+      return Stored::pack(fmaf(output[i], exact_factor, -stored.x), fmaf(output[i + 1], exact_factor, -stored.y));
+    };
+    char* const residual_row = call.outputs.residual.row(work.batch, work.head, row(half));
+    CUTE_UNROLL for (int first = 0; first < N; first += 16) {
+      store_pairs<N>(first, half, target, columns(half), rounded);
+      store_pairs<N>(first, half, residual_row, columns(half), residual);
+    }
+  }
+
+  template <int N>
+  INLINE void store_part(const float (&output)[N], const float (&totals)[2]) const {
+    const Outputs& to = call.outputs;
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      RowResult result = finish(half, totals[half], minus_infinity());
+      result.row_stats.gain = softmax.gain(half, totals[half]);
+      const int64_t part = flat_row(half) * call.scheduler.splits.value + work.split;
+      char* const target = reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim);
+      store_row<F32>(output, half, keep_scaled(result.factor), target, columns(half));
+      if (records(half)) to.partial_stats[part] = result.row_stats;
+    }
+  }
+
+  INLINE int row(int half) const { return first_row + fragment_row(half); }
+  INLINE bool exists(int half) const { return row(half) < call.visibility.intervals.row_count; }
+  INLINE bool records(int half) const { return exists(half) && lane() % 4 == 0; }
+  INLINE int columns(int half) const { return exists(half) ? call.outputs.value_dim : 0; }
+  INLINE float keep_scaled(float factor) const { return kDropout ? factor * call.dropout.keep_scale : factor; }
+  INLINE int64_t flat_row(int half) const {
+    return int64_t(call.scheduler.batch_head(work.batch, work.head)) * call.visibility.intervals.row_count + row(half);
+  }
+};

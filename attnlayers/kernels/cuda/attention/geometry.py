@@ -1,0 +1,173 @@
+"""The structs that follow from a call's sizes, in either pass: what each row sees, and which tile comes when."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ...block_lists import ceil_div, listed_size
+from ...operands import Operands
+from ..jit.structs import Address, Pointer
+from ..jit.toolchain import properties_of
+from . import structs
+from .tensors import end_pointer, pointer, varies, view
+from .variants import Variant, padded_dim
+
+# Lengths, diagonals and the numbers of work tiles are int32 in the kernels, and they add them to each other.
+MAX_LENGTH = 2**30 - 2048
+
+_OPEN = structs.Span(None, None)
+_NO_BLOCKS = structs.Blocks()
+
+
+def variant_of(operands: Operands, architecture: int) -> Variant:
+    dtype, bias, (_, _, k_len, value_dim) = operands.query.dtype, operands.bias, operands.value.shape
+    return Variant(
+        architecture,
+        dtype,
+        head_dim=padded_dim(operands.query.shape[3], dtype),
+        value_dim=padded_dim(value_dim, dtype),
+        bias=varies(bias, k_len),
+        bias_dtype=torch.float32 if bias is None else bias.dtype,
+        mask=varies(operands.dense, k_len),
+        transform=operands.scoring.functor,
+        dropout=operands.dropout_p > 0,
+        sparse=operands.layout is not None,
+    )
+
+
+def pending_scale(operands: Operands) -> float:
+    """As `Scoring::pending_scale`."""
+    return operands.scoring.factor if operands.bias is None else 1.0
+
+
+def scoring(operands: Operands) -> structs.Scoring:
+    return structs.Scoring(
+        bias=view("bias", operands.bias),
+        mask=view("dense", operands.dense),
+        bias_end=end_pointer("bias", operands.bias),
+        mask_end=end_pointer("dense", operands.dense),
+        parameter=operands.scoring.parameter,
+        factor=operands.scoring.factor,
+    )
+
+
+def dropout(rate: float) -> structs.Dropout:
+    threshold = min(round(rate * 2**16), 2**16 - 1) << 16
+    return structs.Dropout(seed=Address("seed") if rate else None, threshold=threshold, keep_scale=1 / (1 - rate))
+
+
+@functools.lru_cache(maxsize=1024)
+def divisor(value: int) -> structs.Divisor:
+    shift = (value - 1).bit_length()
+    return structs.Divisor(value=value, reciprocal=ceil_div(2 ** (31 + shift), value), shift=shift)
+
+
+def _span(name: str, start: Tensor | None, end: Tensor | None) -> structs.Span:
+    if start is None and end is None:
+        return _OPEN
+    return structs.Span(start=pointer(f"{name}_start", start), end=pointer(f"{name}_end", end))
+
+
+class Grid:
+    """The scores as a kernel walks them. Its rows are queries; or, if `transposed`, keys."""
+
+    def __init__(self, operands: Operands, *, transposed: bool = False, packed_heads: int = 1) -> None:
+        self.operands, self.is_transposed = operands, transposed
+        columns = _span("key", operands.key_start, operands.key_end)
+        rows = _span("query", operands.query_start, operands.query_end)
+        row_count, column_count = operands.query.shape[2], operands.key.shape[2]
+        lowest, highest = operands.min_diagonal, operands.max_diagonal
+        start, end = operands.row_start, operands.row_end
+        if transposed:
+            columns, rows, row_count, column_count = rows, columns, column_count, row_count
+            lowest, highest = -highest, -lowest
+            start, end = end, start  # `queries_of_keys` makes each bound from the other, with the same batch
+        period = row_count // packed_heads
+        self.intervals = structs.Intervals(
+            columns=columns,
+            rows=rows,
+            per_row=_span("column" if self.is_transposed else "row", start, end),
+            start_stride=0 if start is None or start.shape[0] == 1 else period,
+            end_stride=0 if end is None or end.shape[0] == 1 else period,
+            min_diagonal=lowest,
+            max_diagonal=highest,
+            row_count=row_count,
+            column_count=column_count,
+            period=period,
+            packed_heads=packed_heads,
+        )
+        self.blocks = _NO_BLOCKS if operands.layout is None else self._blocks(operands.layout)
+        self.visibility = structs.Visibility(intervals=self.intervals, blocks=self.blocks)
+        is_banded = lowest > 1 - period or highest < column_count - 1
+        self.is_positional = is_banded or start is not None or end is not None  # what a row sees depends on its place
+        is_padded = columns is not _OPEN or rows is not _OPEN
+        self.hides_tiles = self.is_positional or is_padded or operands.layout is not None
+
+    def _blocks(self, layout: Tensor) -> structs.Blocks:
+        batch, heads, layout_rows, layout_columns = layout.shape
+        side, height, width = "query", self.operands.block_rows, self.operands.block_columns
+        if self.is_transposed:
+            side, height, width = "key", width, height
+        listed_rows, listed_columns = getattr(self.operands, f"{side}_indices").shape[2:]
+        is_exact = listed_size(height) == height and listed_size(width) == width
+        return structs.Blocks(
+            counts=Address(f"{side}_counts"),
+            indices=Address(f"{side}_indices"),
+            order=Address(f"{side}_order"),
+            layout=None if is_exact else Address("layout"),
+            batch_stride=heads if batch > 1 else 0,
+            head_stride=int(heads > 1),
+            listed_rows=listed_rows,
+            listed_columns=listed_columns,
+            listed_height=listed_size(height),
+            listed_width=listed_size(width),
+            layout_size=layout_rows * layout_columns,
+            layout_row_stride=1 if self.is_transposed else layout_columns,
+            layout_column_stride=layout_columns if self.is_transposed else 1,
+            layout_height=height,
+            layout_width=width,
+        )
+
+    def reach(self, rows: int = 1) -> int:
+        """The most columns that so many neighbouring rows can see."""
+        intervals = self.intervals
+        lowest, highest = intervals.min_diagonal, intervals.max_diagonal
+        seen = min(intervals.column_count, intervals.period + highest) - max(0, lowest)
+        return max(0, min(seen, highest - lowest + rows))
+
+    def row_tiles(self, tile_rows: int) -> int:
+        if self.blocks is _NO_BLOCKS:
+            return ceil_div(self.intervals.row_count, tile_rows)
+        return self.blocks.listed_rows * self.blocks.listed_height // tile_rows
+
+    def schedule(
+        self, tile_rows: int, heads: range, counter: Pointer, *, persistent: bool, splits: int = 1
+    ) -> tuple[int, structs.TileScheduler]:
+        """How many blocks to launch over `heads` of the batch × heads, and their scheduler, which may use `counter`."""
+        query, key, value = self.operands[:3]
+        card, heads_per_key_head = properties_of(query.get_device()), query.shape[1] // key.shape[1]
+        row_tiles = self.row_tiles(tile_rows)
+        work_tiles = row_tiles * splits * len(heads)
+        blocks = min(work_tiles, card.multi_processor_count) if persistent else work_tiles
+        heads_per_group = 1
+        if self.is_positional or self.blocks is not _NO_BLOCKS:
+            # As many heads as keep what streams past in L2, of which each half of the chip caches its own copy.
+            head_bytes = self.intervals.column_count * (key.shape[3] + value.shape[3]) * key.element_size()
+            head_bytes = 2 * head_bytes if self.is_transposed else head_bytes // heads_per_key_head
+            heads_per_group = max(1, min(card.L2_cache_size // 3 // max(1, head_bytes), len(heads)))
+        full_groups, left_over = divmod(len(heads), heads_per_group)
+        return blocks, structs.TileScheduler(
+            next_work=counter if work_tiles > blocks and self.hides_tiles else None,
+            work_tiles=work_tiles,
+            row_tiles=row_tiles,
+            first_head=heads.start,
+            head_step=heads.step,
+            full_groups=full_groups,
+            work_per_group=divisor(heads_per_group * row_tiles * splits),
+            heads_per_group=divisor(heads_per_group),
+            heads_in_last_group=divisor(left_over or 1),
+            heads=divisor(query.shape[1]),
+            heads_per_key_head=divisor(heads_per_key_head),
+            splits=divisor(splits),
+        )

@@ -1,0 +1,130 @@
+"""Tile sizes of the Hopper kernels."""
+
+from ...common import round_up
+from ..tiling import Layout, Tiling, first_that_fits, planes_bytes, statistics_bytes, work_info_bytes
+from ..variants import SizeClass, Variant
+
+# CUTLASS keeps the other instruction widths in a header that takes longer to parse.
+_COMMON_WIDTHS = {16, 32, 64, 96, 128, 192, 256}
+_BARRIER_BYTES = 256
+_NO_PING_PONG, _ON_MMA, _ON_EXP = range(3)  # as `PingPongOn` in ping_pong.cuh
+
+
+def _slab(columns: int) -> int:
+    """Columns per swizzle span: the widest that divides them."""
+    return next(slab for slab in (64, 32, 16) if columns % slab == 0)
+
+
+def _tile_bytes(rows: int, columns: int) -> int:
+    return round_up(2 * rows * columns, 1024)
+
+
+def _layout(variant: Variant, tiling: Tiling, rows: int, tiles: int, widths: set[int], **macros: int) -> Layout:
+    consumers = tiling.warps // 4
+    # The producers' and the consumers' registers together fill the multiprocessor's 64K.
+    of_two = (40, 232) if variant.has_planes or variant.sparse else (24, 240)
+    producers, computers = {3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
+    macros |= {"CONSUMERS": consumers, "PRODUCER_REGISTERS": producers, "CONSUMER_REGISTERS": computers}
+    if not widths <= _COMMON_WIDTHS:
+        macros["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1
+    pipeline = 2 * (planes_bytes(variant, tiling) + work_info_bytes(rows))
+    return Layout(tiling, round_up(tiles + pipeline + _BARRIER_BYTES, 1024), macros)
+
+
+def _stored_dim(variant: Variant, dim: int) -> int:
+    """Unused columns of shared memory cost less than narrow slabs, which are slow to load, while the room lasts."""
+    if 64 < dim <= 128 and variant.is_light:
+        return 128
+    return dim if dim == 16 else round_up(dim, 32)
+
+
+def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
+    head_dim, value_dim = (_stored_dim(variant, dim) for dim in (variant.head_dim, variant.value_dim))
+    queries = tiling.owned_stages * _tile_bytes(tiling.tile_q, head_dim)
+    streamed = tiling.stages * (_tile_bytes(tiling.tile_k, head_dim) + _tile_bytes(tiling.tile_k, value_dim))
+    is_crowded = tiling.warps == 16 and tiling.tile_k > 64  # scores and weights do not fit side by side
+    return _layout(
+        variant,
+        tiling,
+        tiling.tile_q,
+        queries + streamed,
+        {tiling.tile_k, variant.value_dim},
+        HEAD_SLAB=_slab(head_dim),
+        VALUE_SLAB=_slab(value_dim),
+        OVERLAPS=int(not is_crowded),
+        PING_PONG_ON=_forward_ping_pong(variant, tiling.warps // 4, is_crowded),
+    )
+
+
+def _forward_ping_pong(variant: Variant, consumers: int, is_crowded: bool) -> int:
+    dim = max(variant.head_dim, variant.value_dim)
+    if consumers == 1 or dim > (128 if variant.is_light else 64):
+        return _NO_PING_PONG  # long products keep the consumers out of step by themselves
+    exponentials_limit = variant.is_light and dim <= 64 and (consumers == 2 or is_crowded)
+    return _ON_EXP if exponentials_limit else _ON_MMA
+
+
+def _consumers(variant: Variant, size: SizeClass) -> int:
+    """With narrow heads the softmax outlasts the products, and more warps hide more of its latencies."""
+    dim = max(variant.head_dim, variant.value_dim)
+    if size is SizeClass.SMALL:
+        return 1
+    if size is SizeClass.MEDIUM or dim > 64 or not variant.is_light or variant.sparse:
+        return 2
+    return 3 if size is SizeClass.LARGE and dim > 32 and variant.is_plain else 4  # where four would halve tile_k
+
+
+def forward(variant: Variant, size: SizeClass) -> Layout:
+    consumers = _consumers(variant, size)
+    # A thread holds value_dim / 2 outputs and 3/4 tile_k scores and weights, and needs some 50 more registers.
+    widest = 128 if variant.value_dim <= 128 else 96 if variant.value_dim <= 192 else 80 if variant.is_plain else 64
+    if variant.head_dim > 128 and variant.has_planes:
+        widest = min(widest, 96)  # a longer product needs more descriptors, in registers that the planes want
+    if consumers == 4 and variant.value_dim > 32:
+        widest = 64  # each has only 112 registers
+    if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
+        widest = 64  # memory is the limit, and smaller tiles start the products sooner
+    widths = (128, 64, 32) if variant.sparse else (128, 96, 80, 64, 48, 32)
+    # What memory is left lets the producers run ahead. With few queries, three stages already fill the memory system,
+    # and more only lengthen its queues.
+    depths = ((3, 1), (2, 1)) if consumers == 1 else ((4, 2), (2, 2), (2, 1))
+    tilings = (Tiling(64 * consumers, w, 4 * consumers, *depth) for w in widths if w <= widest for depth in depths)
+    return first_that_fits(variant, (forward_layout(variant, tiling) for tiling in tilings))
+
+
+def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
+    dim, shares_keys = variant.head_dim, tiling.tile_k == 64
+    score_columns = tiling.tile_q // 2 if shares_keys else tiling.tile_q
+    key_columns = dim // 2 if shares_keys else dim
+    query_columns = dim if tiling.tile_q == 128 else dim // 2
+    owned = 2 * tiling.owned_stages * _tile_bytes(tiling.tile_k, dim)
+    streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(tiling))
+    posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
+    return _layout(
+        variant,
+        tiling,
+        tiling.tile_k,
+        owned + streamed + posted,
+        {score_columns, key_columns, query_columns},
+        SCORE_COLUMNS=score_columns,
+        KEY_COLUMNS=key_columns,
+        QUERY_COLUMNS=query_columns,
+        OWNED_SLAB=_slab(query_columns),
+        STREAMED_SLAB=_slab(key_columns),
+        # A consumer whose turn it is may wait for the next queries, which with one slot need the other's turn first.
+        # With dropout the tensor cores are not the limit.
+        PING_PONG_ON=_ON_MMA if not shares_keys and tiling.stages > 1 and not variant.dropout else _NO_PING_PONG,
+    )
+
+
+def backward(variant: Variant) -> Layout:
+    # A thread holds dK and dV, and tile_q scores and d weights.
+    is_crowded = variant.has_planes and (variant.dropout or variant.transforms_scores)
+    tile_k = 128 if variant.head_dim <= (96 if is_crowded else 128) else 64
+    tile_q = (
+        128
+        if variant.head_dim <= 64 and not (variant.has_planes or variant.transforms_scores or variant.dropout)
+        else 64
+    )
+    depths = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1), (1, 1))
+    return first_that_fits(variant, (backward_layout(variant, Tiling(tile_q, tile_k, 8, *depth)) for depth in depths))

@@ -1,0 +1,70 @@
+// A tile in shared memory, as cp.async writes it and ldmatrix reads it.
+#pragma once
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
+
+#include "../../common/fragment.cuh"
+
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+template <int kRows, int kColumns>
+struct Tile {
+  static constexpr int kRowBytes = kColumns * kElementBytes;
+  // An odd number of 16-byte pieces puts any eight neighbouring rows in different banks.
+  static constexpr int kPitch = kRowBytes + 16;
+  static_assert(kPitch / 16 % 2 == 1);
+
+  alignas(16) char bytes[kRows * kPitch];
+
+  // Called by the whole block. Rows outside `real` and columns from `dim` on arrive as zeros, and are never read.
+  INLINE void load(const View& from, int batch, int head, int first_row, Range real, int dim) {
+    constexpr int kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2, kRowStep = THREADS / kLanes;
+    const int own_row = threadIdx.x / kLanes, own_offset = threadIdx.x % kLanes * 16;
+    const Range kept = real.relative_to(first_row + own_row);
+    const char* source = from.row(batch, head, first_row + own_row) + own_offset;
+    // Unrolled, float32's many copies would hoist more addresses than there are registers.
+    constexpr bool kIsLong = kElementBytes == 4 && kColumns > 64;
+#pragma unroll kIsLong ? 1 : kRows
+    for (int row = 0; row < kRows; row += kRowStep, source += kRowStep * from.row_stride) {
+      if (kRows % kRowStep && own_row + row >= kRows) break;
+      CUTE_UNROLL for (int offset = 0; offset < kRowBytes; offset += kLanes * 16)
+          cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
+              *reinterpret_cast<const uint4*>(source + offset),
+              *reinterpret_cast<uint4*>(bytes + (own_row + row) * kPitch + own_offset + offset),
+              kept.covers(row, 1) && own_offset + offset < dim * kElementBytes);
+    }
+  }
+
+  // These write and read a warp's 16 rows.
+  template <int N>
+  INLINE void store(const Pair (&operand)[N], int first_row, int first_column) {
+    CUTE_UNROLL for (int n = 0; n < N; ++n) pair(first_row, first_column, 2 * n) = operand[n];
+  }
+  INLINE void fetch(Operand<kColumns>& operand, int first_row) {
+    CUTE_UNROLL for (int n = 0; n < kColumns / 4; ++n) operand[n] = pair(first_row, 0, 2 * n);
+  }
+
+  // Reads 16 rows by 32 bytes as four 8x8 matrices, which go down first if `kDownFirst`, else across.
+  template <bool kDownFirst, bool kTransposed>
+  INLINE void read(uint32_t (&matrices)[4], int row, int byte) const {
+    const int own_row = kDownFirst ? lane() % 16 : lane() % 8 + lane() / 16 * 8;
+    const int own_byte = (kDownFirst ? lane() / 16 : lane() / 8 % 2) * 16;
+    const auto& source =
+        *reinterpret_cast<const cute::uint128_t*>(bytes + (own_row * kPitch + own_byte) + (row * kPitch + byte));
+    using Load = cute::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
+    Load::copy(source, matrices[0], matrices[1], matrices[2], matrices[3]);
+  }
+
+  INLINE uint32_t word(int row, int column) const {
+    return *reinterpret_cast<const uint32_t*>(bytes + row * kPitch + 4 * column);
+  }
+
+ private:
+  INLINE Pair& pair(int first_row, int first_column, int i) {
+    const int row = first_row + fragment_row(half_of(i)), column = first_column + fragment_column(i);
+    return *reinterpret_cast<Pair*>(bytes + row * kPitch + column * kElementBytes);
+  }
+};

@@ -1,0 +1,107 @@
+"""Turns variants into the programs that the compiler takes."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..common import ELEMENTS, Macros, make_program
+from ..jit.compiler import Program
+from . import structs
+from .families import FAMILIES, family_for
+from .family import Family
+from .tiling import Layout
+from .variants import BiasGradient, Gradients, SizeClass, Variant
+
+_STEPS = {
+    structs.MergeSplits: "merge_splits",
+    structs.PrepareBackward: "prepare_backward",
+    structs.FinishBackward: "finish_backward",
+}
+
+
+class Kernel(NamedTuple):
+    family: Family
+    program: Program
+    layout: Layout
+
+
+def _kernel(
+    family: Family, direction: str, params: type, variant: Variant, layout: Layout, detail: str, **own: int | str
+) -> Kernel:
+    tiling = layout.tiling
+    threads = 32 * tiling.warps + family.producer_threads
+    macros: Macros = {
+        "HEAD_DIM": variant.head_dim,
+        "VALUE_DIM": variant.value_dim,
+        "BIAS_ELEMENT": ELEMENTS[variant.bias_dtype],
+        "BIAS_VARIES": variant.bias.value,
+        "MASK_VARIES": variant.mask.value,
+        "SCORE_TRANSFORM": variant.transform,
+        "DROPOUT": int(variant.dropout),
+        "SPARSE": int(variant.sparse),
+        "TILE_Q": tiling.tile_q,
+        "TILE_K": tiling.tile_k,
+        "STAGES": tiling.stages,
+        "OWNED_STAGES": tiling.owned_stages,
+        "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "THREADS": threads,
+        "SHARED_BYTES": layout.shared_bytes,
+        **layout.macros,
+        **own,
+    }
+    program = make_program(
+        source=family.folder / f"{direction}.cu",
+        name=f"{family.folder.name}_{direction}",
+        params=params,
+        target=family.target(variant.architecture),
+        dtype=variant.dtype,
+        label=f"the {family.label(variant.architecture)} {direction} kernel for {variant}, {detail}",
+        macros=macros,
+        threads=threads,
+        shared_bytes=layout.shared_bytes,
+    )
+    return Kernel(family, program, layout)
+
+
+@functools.cache
+def forward_kernel(family: Family, variant: Variant, size: SizeClass, saves: bool = False) -> Kernel:
+    """`saves` says that a backward pass may follow."""
+    has_residual = saves and variant.dtype.itemsize == 2
+    layout, detail = family.forward_layout(variant, size), f"{size.value} sizes" + " in training" * has_residual
+    return _kernel(
+        family, "forward", family.forward_params, variant, layout, detail, OWNS_KEYS=0, RESIDUAL=int(has_residual)
+    )
+
+
+@functools.cache
+def backward_kernel(family: Family, variant: Variant, gradients: Gradients, bias_gradient: BiasGradient) -> Kernel:
+    variant = variant.for_backward()
+    if gradients is Gradients.QUERIES:
+        able = [other for other in (family, *FAMILIES) if other.has_query_kernel]
+        family, bias_gradient = family_for(variant.architecture, variant.dtype, able), BiasGradient.NONE
+    return _kernel(
+        family,
+        "backward",
+        family.backward_params,
+        variant,
+        family.backward_layout(variant, gradients),
+        gradients.value + (" with the bias's gradient" if bias_gradient is not BiasGradient.NONE else ""),
+        OWNS_KEYS=int(gradients is not Gradients.QUERIES),
+        ADDS_QUERY=int(gradients is Gradients.ALL),
+        BIAS_GRADIENT=bias_gradient.value,
+    )
+
+
+def backward_launches(dtype: torch.dtype, deterministic: bool) -> tuple[Gradients, ...]:
+    """In float32 the products are slow enough that a kernel of its own for dQ costs little."""
+    return (Gradients.KEYS, Gradients.QUERIES) if deterministic or dtype == torch.float32 else (Gradients.ALL,)
+
+
+@functools.cache
+def step_program(params: type, family: Family, architecture: int, dtype: torch.dtype) -> Program:
+    """The small kernel that takes these `params`."""
+    name = _STEPS[params]
+    source, label = Path(__file__).with_name(f"{name}.cu"), f"the {family.label(architecture)} {name} step for {dtype}"
+    return make_program(source, name, params, family.target(architecture), dtype, label, {})

@@ -1,0 +1,171 @@
+"""The structs that all families' kernels take, under their C++ names. The headers explain the fields."""
+
+from typing import NamedTuple
+
+from ..jit.structs import Int64, Pointer, UInt32
+
+
+class View(NamedTuple):
+    data: Pointer
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
+
+
+class Span(NamedTuple):
+    start: Pointer
+    end: Pointer
+
+
+class Intervals(NamedTuple):
+    columns: Span
+    rows: Span
+    per_row: Span
+    start_stride: int
+    end_stride: int
+    min_diagonal: int
+    max_diagonal: int
+    row_count: int
+    column_count: int
+    period: int
+    packed_heads: int
+
+
+class Blocks(NamedTuple):
+    counts: Pointer = None
+    indices: Pointer = None
+    order: Pointer = None
+    layout: Pointer = None
+    batch_stride: int = 0
+    head_stride: int = 0
+    listed_rows: int = 0
+    listed_columns: int = 0
+    listed_height: int = 0
+    listed_width: int = 0
+    layout_size: int = 0
+    layout_row_stride: int = 0
+    layout_column_stride: int = 0
+    layout_height: int = 0
+    layout_width: int = 0
+
+
+class Visibility(NamedTuple):
+    intervals: Intervals
+    blocks: Blocks
+
+
+class Scoring(NamedTuple):
+    bias: View
+    mask: View
+    bias_end: Pointer
+    mask_end: Pointer
+    parameter: float
+    factor: float
+
+
+class Dropout(NamedTuple):
+    seed: Pointer
+    threshold: UInt32
+    keep_scale: float
+
+
+class Divisor(NamedTuple):
+    value: UInt32
+    reciprocal: UInt32
+    shift: UInt32
+
+
+class TileScheduler(NamedTuple):
+    next_work: Pointer
+    work_tiles: int
+    row_tiles: int
+    first_head: int
+    head_step: int
+    full_groups: int
+    work_per_group: Divisor
+    heads_per_group: Divisor
+    heads_in_last_group: Divisor
+    heads: Divisor
+    heads_per_key_head: Divisor
+    splits: Divisor
+
+
+class Outputs(NamedTuple):
+    out: View
+    residual: View
+    sinks: Pointer
+    lse: Pointer
+    stats: Pointer
+    partial_outputs: Pointer
+    partial_stats: Pointer
+    value_dim: int
+
+
+class Workspace(NamedTuple):
+    statistics: Pointer
+    query_sums: Pointer
+    statistics_blocks: int
+    query_blocks: int
+    query_columns: int
+
+
+class ForwardCall(NamedTuple):
+    visibility: Visibility
+    scoring: Scoring
+    dropout: Dropout
+    scheduler: TileScheduler
+    outputs: Outputs
+
+
+class BackwardCall(NamedTuple):
+    visibility: Visibility
+    scoring: Scoring
+    dropout: Dropout
+    scheduler: TileScheduler
+    workspace: Workspace
+    grad_owned: View
+    grad_value: View
+    grad_bias: View
+    head_dim: int
+    value_dim: int
+    scale: float
+
+
+# The `Params` of the small kernels around the main ones.
+
+
+class MergeSplits(NamedTuple):
+    outputs: Outputs
+    scale: float
+    splits: int
+    heads: int
+    rows: int
+    period: int
+    packed_heads: int
+    flat_rows: int
+    has_bias: int
+
+
+class PrepareBackward(NamedTuple):
+    workspace: Workspace
+    out: View
+    residual: View
+    grad_out: View
+    stats: Pointer
+    grad_lse: Pointer
+    counters: Pointer
+    counter_count: int
+    scale: float
+    heads: int
+    q_len: int
+    value_dim: int
+
+
+class FinishBackward(NamedTuple):
+    workspace: Workspace
+    grad_query: View
+    scale: float
+    heads: int
+    q_len: int
+    head_dim: int
+    warps: int

@@ -1,0 +1,152 @@
+// The tile scheduler. A work tile is one tile of rows of one head; this decides which comes when, and which column
+// tiles it visits.
+#pragma once
+#include "visibility.cuh"
+
+constexpr bool kOwnsKeys = OWNS_KEYS;
+
+// Divides numbers below 2^31 by one product. The hardware has none, and dividing would outlast a short work tile.
+struct Divisor {
+  unsigned value, reciprocal, shift;
+
+  struct Result {
+    int quotient, remainder;
+  };
+
+  INLINE Result divide(unsigned number) const {
+    const unsigned quotient = __umulhi(2 * number, reciprocal) >> shift;
+    return {int(quotient), int(number - quotient * value)};
+  }
+};
+
+// Work tiles run through groups of heads whose columns fit in L2 together, and within a group the longest come first.
+struct TileScheduler {
+  int* next_work;  // zeroed. Null if all work tiles are equally long, and persistent blocks can simply stride.
+  int work_tiles, row_tiles;
+  int first_head, head_step;  // which of the batch * heads take part
+  int full_groups;
+  Divisor work_per_group, heads_per_group, heads_in_last_group;
+  Divisor heads, heads_per_key_head;
+  Divisor splits;  // split-KV: work tiles that share one tile of rows, each taking some of its columns
+
+  // Called by a whole warp.
+  INLINE int work_after(int index) const {
+    if (!next_work) return index + gridDim.x;
+    return gridDim.x + uniform(lane() == 0 ? atomicAdd(next_work, 1) : 0);
+  }
+
+  INLINE int batch_head(int batch, int head) const { return batch * heads.value + head; }
+
+  struct Place {
+    int batch, head, rank, split;
+  };
+
+  INLINE Place locate(int index) const {
+    const auto [group, within] = work_per_group.divide(index);
+    const auto [place, member] = (group < full_groups ? heads_per_group : heads_in_last_group).divide(within);
+    const auto [batch, head] = heads.divide(first_head + (group * heads_per_group.value + member) * head_step);
+    const auto [rank, split] = splits.divide(place);
+    return {batch, head, rank, split};
+  }
+};
+
+template <int kTileColumns>
+struct alignas(16) WorkTile {
+  static constexpr int kNoMoreWork = -1;
+
+  int batch, head, row;
+  int steps;  // column tiles to visit, or kNoMoreWork
+  int first;  // the first column; with a list, the first tile's place among the listed ones
+  int key_head, split, tiles_per_block;
+  Sample real;
+  const int* list;
+
+  // The only place that knows which tile a step visits.
+  INLINE int column_at(int step) const {
+    if constexpr (!kSparse) return first + step * kTileColumns;
+    const unsigned place = first + step, block = place / tiles_per_block;
+    return (place + (__ldg(list + block) - block) * tiles_per_block) * kTileColumns;
+  }
+
+  INLINE Corner corner(int column) const {
+    return kOwnsKeys ? Corner{batch, head, column, row} : Corner{batch, head, row, column};
+  }
+};
+
+template <int kTileRows, int kTileColumns>
+struct WorkTileInfo {
+  WorkTile<kTileColumns> work;
+  Range ranges[kTileRows];
+
+  template <int kColumns>
+  INLINE RowMask<kColumns> row_mask(int warp_row) const {
+    return {{ranges[warp_row + fragment_row(0)], ranges[warp_row + fragment_row(1)]}};
+  }
+
+  // Called by a whole warp, which all get the work tile back. It visits the tiles that any row sees.
+  INLINE WorkTile<kTileColumns> fill(const TileScheduler& scheduler, const Visibility& visibility, int index) {
+    const auto [batch, head, rank, split] = scheduler.locate(index);
+    const Intervals& intervals = visibility.intervals;
+    WorkTile<kTileColumns> next = {batch, head};
+    next.row = kTileRows * row_tile(visibility.blocks, batch, head, rank, scheduler.row_tiles);
+    next.key_head = scheduler.heads_per_key_head.divide(head).quotient;
+    next.split = split;
+    next.real = intervals.sample(batch);
+
+    Range seen = {intervals.column_count, 0};
+    auto note = [&](int row, Range columns) {
+      ranges[row] = columns;
+      if (!columns.is_empty()) seen = {min(seen.start, columns.start), max(seen.end, columns.end)};
+    };
+    if (kTileRows % 32 == 0 && intervals.is_band()) {  // straight code, since short work tiles wait for this
+      CUTE_UNROLL for (int row = 0; row < kTileRows; row += 32)
+          note(row + lane(), intervals.band_of(next.real, next.row + row + lane()));
+    } else {
+      CUTE_NO_UNROLL for (int row = lane(); row < kTileRows; row += 32)
+          note(row, intervals.columns_of(next.real, batch, next.row + row));
+    }
+    seen = {__reduce_min_sync(kWholeWarp, seen.start), __reduce_max_sync(kWholeWarp, seen.end)};
+    if (!seen.is_empty()) kSparse ? visit_listed(next, visibility.blocks, seen) : visit_all(next, seen);
+    if (scheduler.splits.value > 1) {
+      const int share = scheduler.splits.divide(next.steps + scheduler.splits.value - 1).quotient;
+      const int skipped = min(next.steps, split * share);
+      next.first += skipped * (kSparse ? 1 : kTileColumns);
+      next.steps = min(share, next.steps - skipped);
+    }
+    if (lane() == 0) work = next;
+    return next;
+  }
+
+ private:
+  // Under a causal mask the last queries and the first keys have the most to do.
+  static INLINE int row_tile(const Blocks& blocks, int batch, int head, unsigned rank, int tiles) {
+    if constexpr (!kSparse) return kOwnsKeys ? rank : tiles - 1 - rank;
+    const unsigned per_block = blocks.listed_height / kTileRows;
+    return blocks.order[blocks.layout_index(batch, head) * blocks.listed_rows + rank / per_block] * per_block +
+           rank % per_block;
+  }
+
+  // Planes and dropout need tiles that start at multiples of 16; the rows' statistics come in whole query tiles.
+  static INLINE void visit_all(WorkTile<kTileColumns>& work, Range seen) {
+    constexpr int kAlignment = kOwnsKeys ? kTileColumns : 16;
+    work.first = seen.start / kAlignment * kAlignment;
+    work.steps = (seen.end - work.first + kTileColumns - 1) / kTileColumns;
+  }
+
+  // The list ascends, so its tiles inside the interval are those between two counts.
+  static INLINE void visit_listed(WorkTile<kTileColumns>& work, const Blocks& blocks, Range seen) {
+    const int64_t list_row =
+        blocks.layout_index(work.batch, work.head) * blocks.listed_rows + work.row / blocks.listed_height;
+    const int count = blocks.counts[list_row], per_block = blocks.listed_width / kTileColumns;
+    const Range tiles = {seen.start / kTileColumns, (seen.end + kTileColumns - 1) / kTileColumns};
+    work.list = blocks.indices + list_row * blocks.listed_columns;
+    work.tiles_per_block = per_block;
+    Range places = {0, 0};
+    CUTE_NO_UNROLL for (int entry = lane(); entry < count; entry += 32) {
+      const Range inside = tiles.relative_to(__ldg(work.list + entry) * per_block);
+      places = {places.start + clamp(inside.start, 0, per_block), places.end + clamp(inside.end, 0, per_block)};
+    }
+    work.first = __reduce_add_sync(kWholeWarp, places.start);
+    work.steps = __reduce_add_sync(kWholeWarp, places.end) - work.first;
+  }
+};

@@ -1,0 +1,74 @@
+"""What the families' tile rules share: the size classes, and the room that the common parts take."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .variants import SizeClass, Variant, Varies
+
+
+class Tiling(NamedTuple):
+    tile_q: int
+    tile_k: int
+    warps: int  # that compute
+    stages: int = 2  # slots for the tiles that stream past
+    owned_stages: int = 1  # and for the tile that a work tile owns
+    resident_blocks: int = 1  # per multiprocessor; bounds the registers
+
+
+class Layout(NamedTuple):
+    """A tiling, its shared memory, and the macros that only its kernel has."""
+
+    tiling: Tiling
+    shared_bytes: int  # the kernel checks this figure when it compiles
+    macros: dict[str, int]
+
+
+def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, sms: int) -> SizeClass:
+    """`reach` is the most keys that a query can see."""
+
+    def work_tiles(tile_q: int) -> int:
+        return batch_heads * -(-q_len // tile_q)
+
+    def rows_per_sm(tile_q: int) -> float:
+        splits = key_splits(work_tiles(tile_q), -(-reach // 128), sms)
+        return tile_q * -(-work_tiles(tile_q) // sms) / splits
+
+    if q_len <= 64 or (work_tiles(64) <= sms and work_tiles(64) * reach < 2048 * sms):
+        return SizeClass.SMALL  # taller tiles would be half empty, or too few even with the keys shared out
+    # With so much work, the ragged edges and the last wave of work tiles count for little.
+    is_large = min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * 192 * sms
+    # A tile of 256 queries does a row a tenth faster than one of 128, and a little slower than one of 192.
+    most_rows = 0.93 * rows_per_sm(192) if is_large else 1.1 * rows_per_sm(128)
+    if not is_positional and rows_per_sm(256) <= most_rows:
+        return SizeClass.EVEN
+    return SizeClass.LARGE if is_large else SizeClass.MEDIUM
+
+
+def key_splits(work_tiles: int, key_tiles: int, slots: int) -> int:
+    """Split-KV: among how many work tiles to share each row's keys, when `slots` of them can run at once."""
+    splits = min(slots // work_tiles, key_tiles // 2)
+    if splits < 2 or key_tiles - key_tiles / splits < 4:  # merging takes about as long as four tiles
+        return 1
+    return -(-key_tiles // -(-key_tiles // splits))
+
+
+def first_that_fits(variant: Variant, layouts: Iterable[Layout]) -> Layout:
+    return next(layout for layout in layouts if layout.shared_bytes <= variant.shared_limit)
+
+
+def planes_bytes(variant: Variant, tiling: Tiling) -> int:
+    """Of one stage of the bias and the dense mask."""
+
+    def plane(varies: Varies, itemsize: int) -> int:
+        rows = {Varies.BY_BOTH: tiling.tile_q, Varies.BY_KEY: 1}.get(varies, 0)
+        return max(16, rows * (tiling.tile_k * itemsize + (32 if itemsize == 4 else 16)))
+
+    return plane(variant.bias, variant.bias_dtype.itemsize) + plane(variant.mask, 1)
+
+
+def work_info_bytes(rows: int) -> int:
+    return 64 + 8 * rows
+
+
+def statistics_bytes(tiling: Tiling) -> int:
+    return 16 * tiling.tile_q

@@ -1,0 +1,109 @@
+"""What is fixed when a kernel is compiled. No length is."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+
+from ...scoring import Scoring
+from ..common import round_up
+from ..jit.compiler import Target
+
+MAX_HEAD_DIM = 256
+_SCALE_ONLY = Scoring(1.0).functor
+
+
+class Varies(enum.Enum):
+    """What a bias or dense mask varies over within one head. The values are the kernel's names."""
+
+    ABSENT = "kAbsent"
+    BY_QUERY = "kByQuery"
+    BY_KEY = "kByKey"
+    BY_BOTH = "kByBoth"
+
+
+class SizeClass(enum.Enum):
+    SMALL = "small"
+    MEDIUM = "medium"
+    EVEN = "even"  # tiles of 256 queries fill the card evenly
+    LARGE = "large"
+
+
+class Gradients(enum.Enum):
+    """What one launch of a backward kernel computes."""
+
+    ALL = "dQ, dK and dV"  # dQ by atomic additions
+    KEYS = "dK and dV"
+    QUERIES = "dQ"
+
+
+class BiasGradient(enum.Enum):
+    """How a backward kernel writes the bias's gradient. The values are the kernel's names."""
+
+    NONE = "kNone"
+    STORED = "kStored"
+    ADDED = "kAdded"
+    PER_KEY = "kPerKey"
+
+
+class Variant(NamedTuple):
+    architecture: int
+    dtype: torch.dtype
+    head_dim: int  # both dims are rounded up by `padded_dim`
+    value_dim: int
+    bias: Varies = Varies.ABSENT
+    bias_dtype: torch.dtype = torch.float32
+    mask: Varies = Varies.ABSENT
+    transform: str = _SCALE_ONLY  # of the scores
+    dropout: bool = False
+    sparse: bool = False
+
+    @property
+    def shared_limit(self) -> int:
+        return Target(self.architecture).shared_limit
+
+    @property
+    def transforms_scores(self) -> bool:
+        return self.transform != _SCALE_ONLY
+
+    @property
+    def has_planes(self) -> bool:
+        return self.bias is not Varies.ABSENT or self.mask is not Varies.ABSENT
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no feature needs registers of its own."""
+        return not (self.has_planes or self.transforms_scores or self.dropout or self.sparse)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether the softmax is nearly all the work on a score."""
+        return {self.bias, self.mask} <= {Varies.ABSENT, Varies.BY_KEY} and not (self.transforms_scores or self.dropout)
+
+    def for_backward(self) -> "Variant":
+        """The backward kernels have one width for both dims, and fewer widths, since they cut tiles in halves."""
+        dim = max(self.head_dim, self.value_dim)
+        if self.dtype != torch.float32 or dim > 64:
+            dim = round_up(dim, 32 if dim <= 128 else 64)
+        return self._replace(head_dim=dim, value_dim=dim)
+
+    def __str__(self) -> str:
+        def words(value: object) -> str:
+            return str(value).rpartition(".")[2].lower().replace("_", " ")
+
+        parts = [words(self.dtype), f"head dims {self.head_dim}/{self.value_dim}"]
+        if self.bias is not Varies.ABSENT:
+            parts.append(f"{words(self.bias_dtype)} bias {words(self.bias)}")
+        if self.mask is not Varies.ABSENT:
+            parts.append(f"dense mask {words(self.mask)}")
+        return ", ".join(
+            parts
+            + [self.transform.lower()] * self.transforms_scores
+            + ["dropout"] * self.dropout
+            + ["block lists"] * self.sparse
+        )
+
+
+def padded_dim(head_dim: int, dtype: torch.dtype) -> int:
+    """The tensor cores work through 32 bytes of a row at a time."""
+    return round_up(head_dim, 32 // dtype.itemsize)

@@ -1,0 +1,1 @@
+"""The kernels of the int8 product."""

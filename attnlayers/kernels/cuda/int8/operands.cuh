@@ -1,0 +1,90 @@
+// What the int8 kernels pass each other, and how outliers reach the tensor cores.
+#pragma once
+#include "../common/fragment.cuh"
+
+constexpr int kPieceWidth = 16;
+
+// Sixteen neighbouring activations.
+struct alignas(16) Piece {
+  Pair pairs[kPieceWidth / 2];
+};
+
+INLINE float widened(Element::Bits bits) { return Element::unpack(Element::join(bits, bits)).x; }
+
+struct Tokens {
+  const char* input;
+  int64_t input_stride;    // in bytes
+  int8_t* levels;          // (count, padded_width): the inliers, and 0 elsewhere
+  uint16_t* outlier_bits;  // (count, padded_width / 16)
+  float* scales;           // what one level is worth in each token
+  int count, width, padded_width;
+
+  INLINE const Element::Bits* row(int token) const {
+    return reinterpret_cast<const Element::Bits*>(input + token * input_stride);
+  }
+  INLINE Piece piece(int token, int column) const { return *reinterpret_cast<const Piece*>(row(token) + column); }
+  INLINE int8_t* levels_at(int token, int column) const { return levels + int64_t(token) * padded_width + column; }
+  INLINE uint16_t* bits_at(int token, int column) const {
+    return outlier_bits + (int64_t(token) * padded_width + column) / kPieceWidth;
+  }
+};
+
+// What turns one output feature's sum into its value.
+struct Affine {
+  float scale, bias;
+  INLINE float operator()(float sum) const { return sum * scale + bias; }
+};
+
+struct Layer {
+  const int8_t* weight;  // (features, width)
+  const float* scales;
+  const void* bias;  // may be null
+  Element::Bits* out;
+  int features, bias_is_float32;
+
+  // Both take a feature beyond the last, as a tile that overhangs has, for the last.
+  INLINE const int8_t* row(int feature, int width) const {
+    return weight + int64_t(min(feature, features - 1)) * width;
+  }
+  INLINE Affine affine(int feature) const {
+    feature = min(feature, features - 1);
+    if (!bias) return {scales[feature], 0};
+    if (bias_is_float32) return {scales[feature], static_cast<const float*>(bias)[feature]};
+    return {scales[feature], widened(static_cast<const Element::Bits*>(bias)[feature])};
+  }
+
+  INLINE Element::Bits* output(int token, int feature) const { return out + int64_t(token) * features + feature; }
+  INLINE void store(int token, int feature, float value) const {
+    const Pair pair = Element::pack(value, value);
+    *output(token, feature) = reinterpret_cast<const Element::Bits&>(pair);
+  }
+};
+
+// The columns in which any token of a tile has an outlier, and the tokens' outliers in those columns.
+struct Gathered {
+  static constexpr int kStep = 64;  // lists are filled up to a multiple of this, with column 0 and values of 0
+
+  uint16_t* values;  // (kTerms, tokens, padded_width)
+  int* columns;      // (tiles, padded_width)
+  int* steps;        // (tiles)
+};
+
+// Outliers are multiplied in 16 bits, which hold any int8 weight exactly. A float32 is the sum of three bfloat16 terms.
+using Outlier = OUTLIER;
+constexpr int kTerms = kElementBytes == 4 ? 3 : 1;
+
+INLINE uint32_t take_term(float2& rest) {
+  if constexpr (kTerms == 1) return Outlier::pack(rest.x, rest.y);
+  const uint32_t term = __byte_perm(__float_as_uint(rest.x), __float_as_uint(rest.y), 0x7632);
+  rest = {rest.x - BF16::unpack(term).x, rest.y - BF16::unpack(term).y};
+  return term;
+}
+
+// Adding this to a small number leaves the nearest integer in the low bits. The conversion instructions are slower.
+constexpr float kRounder = 0x1.8p23f;
+
+INLINE float small_integer_as_float(int value) { return __int_as_float(__float_as_int(kRounder) + value) - kRounder; }
+
+INLINE uint32_t weight_pair(int8_t low, int8_t high) {
+  return Outlier::pack(small_integer_as_float(low), small_integer_as_float(high));
+}

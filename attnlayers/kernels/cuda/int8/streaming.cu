@@ -1,0 +1,158 @@
+// The product on mma.sync, for a few tokens: weights go straight from memory to registers, once.
+// A thread takes 16 neighbouring columns of both operands, since the order within a sum is free.
+#include <cute/arch/mma_sm80.hpp>
+
+#include "operands.cuh"
+
+// A warp has FEATURE_TILES x TOKEN_TILES fragments. GROUPS warps lie along the features, and SPLITS along the width.
+constexpr int kWarpFeatures = 16 * FEATURE_TILES, kFeatures = GROUPS * kWarpFeatures, kTokens = 8 * TOKEN_TILES;
+constexpr int kChunkWidth = 4 * kPieceWidth;
+
+struct Params {
+  Tokens tokens;
+  Layer layer;
+};
+
+struct alignas(16) Bytes {
+  uint32_t words[4];
+};
+
+// Weights are read once, and should not push the tokens out of L1.
+INLINE Bytes stream(const int8_t* source) {
+  Bytes bytes;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bytes.words[0]), "=r"(bytes.words[1]), "=r"(bytes.words[2]), "=r"(bytes.words[3])
+               : "l"(source));
+  return bytes;
+}
+
+template <class Mma, class Sum>
+INLINE void mma(Sum (&sum)[4], const uint32_t (&left)[4], uint32_t right_low, uint32_t right_high) {
+  Mma::fma(sum[0], sum[1], sum[2], sum[3], left[0], left[1], left[2], left[3], right_low, right_high, sum[0], sum[1],
+           sum[2], sum[3]);
+}
+
+struct Chunk {
+  Bytes weights[FEATURE_TILES][2] = {}, levels[TOKEN_TILES] = {};
+  uint32_t outlier_bits[TOKEN_TILES] = {};
+
+  INLINE void load(const Params& p, int feature, int token, int column) {
+    if (column >= p.tokens.width) return;
+    CUTE_UNROLL for (int i = 0; i < 2 * FEATURE_TILES; ++i) weights[i / 2][i % 2] =
+        stream(p.layer.row(feature + 8 * i, p.tokens.width) + column);
+    CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j) {
+      if (token + 8 * j >= p.tokens.count) continue;
+      levels[j] = *reinterpret_cast<const Bytes*>(p.tokens.levels_at(token + 8 * j, column));
+      outlier_bits[j] = *p.tokens.bits_at(token + 8 * j, column);
+    }
+  }
+};
+
+struct Sums {
+  uint32_t inliers[FEATURE_TILES][TOKEN_TILES][4] = {};
+  float outliers[FEATURE_TILES][TOKEN_TILES][4] = {};
+
+  INLINE void add_inliers(const Chunk& chunk) {
+    CUTE_UNROLL for (int word = 0; word < 4; word += 2) {
+      CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i) {
+        const uint32_t *upper = chunk.weights[i][0].words + word, *lower = chunk.weights[i][1].words + word;
+        CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j)
+            mma<cute::SM80_16x8x32_S32S8S8S32_TN>(inliers[i][j], {upper[0], lower[0], upper[1], lower[1]},
+                                                  chunk.levels[j].words[word], chunk.levels[j].words[word + 1]);
+      }
+    }
+  }
+
+  // The weights are in registers already, so a chunk with outliers costs no second read of them.
+  INLINE void add_outliers(const Chunk& chunk, const Tokens& tokens, int token, int column) {
+    using Mma = cute::conditional_t<cute::is_same_v<Outlier, F16>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    uint32_t any_bits = 0;
+    CUTE_UNROLL for (uint32_t bits : chunk.outlier_bits) any_bits |= bits;
+    if (!__any_sync(kWholeWarp, any_bits)) return;
+
+    Piece pieces[TOKEN_TILES] = {};
+    CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j) if (chunk.outlier_bits[j]) pieces[j] =
+        tokens.piece(token + 8 * j, column);
+    CUTE_UNROLL for (int word = 0; word < 4; ++word) {
+      uint32_t left[FEATURE_TILES][4];
+      CUTE_UNROLL for (int i = 0; i < 4 * FEATURE_TILES; ++i) {
+        const uint32_t two = chunk.weights[i / 4][i % 2].words[word] >> 16 * half_of(i);
+        left[i / 4][i % 4] = weight_pair(two, two >> 8);
+      }
+      CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j) {
+        auto only_outliers = [&](int pair) {
+          const float2 values = Element::unpack(pieces[j].pairs[pair]);
+          const uint32_t bits = chunk.outlier_bits[j] >> 2 * pair;
+          return float2{bits & 1 ? values.x : 0, bits & 2 ? values.y : 0};
+        };
+        float2 low = only_outliers(2 * word), high = only_outliers(2 * word + 1);
+        CUTE_UNROLL for (int term = 0; term < kTerms; ++term) {
+          const uint32_t low_term = take_term(low), high_term = take_term(high);
+          CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i) mma<Mma>(outliers[i][j], left[i], low_term, high_term);
+        }
+      }
+    }
+  }
+};
+
+// Integers add up exactly in any order. Floats get a slot for each split, so that results repeat.
+struct Totals {
+  static constexpr int kPitch = kFeatures + 4;  // spreads a fragment over the banks
+  int inliers[kTokens][kPitch];
+  float outliers[SPLITS][kTokens][kPitch];
+
+  INLINE void clear() {
+    for (int at = threadIdx.x; at < kTokens * kPitch; at += THREADS) inliers[at / kPitch][at % kPitch] = 0;
+  }
+
+  INLINE void add(const Sums& sums, int group, int split) {
+    CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i) {
+      CUTE_UNROLL for (int j = 0; j < 4 * TOKEN_TILES; ++j) {
+        const int feature = group * kWarpFeatures + 16 * i + fragment_row(half_of(j)), token = fragment_column(j);
+        atomicAdd(&inliers[token][feature], int(sums.inliers[i][j / 4][j % 4]));
+        outliers[split][token][feature] = sums.outliers[i][j / 4][j % 4];
+      }
+    }
+  }
+
+  INLINE float sum(int token, int feature, float scale) const {
+    float total = __fmul_rn(inliers[token][feature], scale);
+    CUTE_UNROLL for (int split = 0; split < SPLITS; ++split) total += outliers[split][token][feature];
+    return total;
+  }
+};
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_int8_streaming(
+    const __grid_constant__ Params p) {
+  __shared__ Totals totals;
+  const int token_tiles = (p.tokens.count + kTokens - 1) / kTokens;
+  const int first_token = blockIdx.x % token_tiles * kTokens, first_feature = blockIdx.x / token_tiles * kFeatures;
+  const int warp = uniform(threadIdx.x / 32), group = warp / SPLITS, split = warp % SPLITS;
+  // The kernel before this one only quantises, and lets this one start once all earlier work is done.
+  const Affine affine = p.layer.affine(first_feature + threadIdx.x % kFeatures);
+  totals.clear();
+  __syncthreads();
+  grid_dependency_wait();
+
+  const int feature = first_feature + group * kWarpFeatures + lane() / 4, token = first_token + lane() / 4;
+  Sums sums;
+  constexpr int kStepWidth = CHUNKS * kChunkWidth;
+  CUTE_NO_UNROLL for (int start = split * kStepWidth; start < p.tokens.width; start += SPLITS * kStepWidth) {
+    const int column = start + lane() % 4 * kPieceWidth;
+    Chunk chunks[CHUNKS];
+    CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c) chunks[c].load(p, feature, token, column + c * kChunkWidth);
+    CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c) sums.add_inliers(chunks[c]);
+    CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c)
+        sums.add_outliers(chunks[c], p.tokens, token, column + c * kChunkWidth);
+  }
+  totals.add(sums, group, split);
+  __syncthreads();
+
+  static_assert(THREADS % kFeatures == 0);
+  const int column = threadIdx.x % kFeatures;
+  if (first_feature + column >= p.layer.features) return;
+  for (int row = threadIdx.x / kFeatures; row < min(kTokens, p.tokens.count - first_token); row += THREADS / kFeatures)
+    p.layer.store(first_token + row, first_feature + column,
+                  affine(totals.sum(row, column, p.tokens.scales[first_token + row])));
+}

@@ -1,0 +1,200 @@
+// The product on wgmma, for many tokens. Features are the rows of a tile, and each consumer takes 64 of them.
+// The integer sums are rescaled in their registers, and the outliers' product is then added in floating point.
+// The kernel before this one only gathers, and lets this one start once the levels are ready. So the two overlap.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "../common/tma_tile.cuh"
+#include "../common/wgmma.cuh"
+#include "operands.cuh"
+
+constexpr int kFeatures = 64 * CONSUMERS, kTokens = TILE_TOKENS, kStepWidth = 128, kBandTiles = 8;
+
+#define INTEGER_WGMMA_NAME(N) gmma::MMA_64x##N##x32_S32S8S8_SS_TN
+#define INTEGER_WGMMA(N) INTEGER_WGMMA_NAME(N)
+using InlierMma = INTEGER_WGMMA(TILE_TOKENS);
+using OutlierMma = WGMMA(TILE_TOKENS, OUTLIER, RS)<gmma::Major::K, gmma::Major::K>;
+
+struct Params {
+  TensorMap weight, levels, outliers;  // the first two in pairs of bytes
+  Tokens tokens;
+  Layer layer;
+  Gathered gathered;
+};
+
+struct Shared {
+  Tile<kFeatures, 64, 64> weights[STAGES];
+  Tile<kTokens, 64, 64> tokens[STAGES];  // levels, or outliers
+  Pipeline<STAGES> pipeline;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+struct Job {
+  int feature, token, token_tile;
+
+  INLINE int outlier_steps(const Params& p) const {
+    grid_dependency_wait();
+    return p.gathered.steps[token_tile];
+  }
+};
+
+// Jobs go through all the features for one band of tokens, which stays in L2, and then through the next band.
+template <class Work>
+INLINE void for_each_job(const Params& p, Work work) {
+  const int token_tiles = (p.tokens.count + kTokens - 1) / kTokens;
+  const int feature_tiles = (p.layer.features + kFeatures - 1) / kFeatures;
+  CUTE_NO_UNROLL for (int job = blockIdx.x; job < token_tiles * feature_tiles; job += gridDim.x) {
+    const int band_start = job / (kBandTiles * feature_tiles) * kBandTiles, in_band = job - band_start * feature_tiles;
+    const int band_tiles = min(kBandTiles, token_tiles - band_start), token_tile = band_start + in_band % band_tiles;
+    work(Job{in_band / band_tiles * kFeatures, token_tile * kTokens, token_tile});
+  }
+}
+
+INLINE void load(const Params& p, Shared& shared) {
+  auto& pipeline = shared.pipeline;
+  unsigned turn = 0;
+  for_each_job(p, [&](const Job& job) {
+    CUTE_NO_UNROLL for (int column = 0; column < p.tokens.width; column += kStepWidth, ++turn) {
+      pipeline.producer_acquire(turn);
+      shared.weights[pipeline.slot(turn)].load(p.weight, pipeline.full_barrier(turn), 0, 0, job.feature, column / 2);
+      shared.tokens[pipeline.slot(turn)].load(p.levels, pipeline.full_barrier(turn), 0, 0, job.token, column / 2);
+    }
+    const int outlier_loads = job.outlier_steps(p) * kTerms;
+    CUTE_NO_UNROLL for (int i = 0; i < outlier_loads; ++i, ++turn) {
+      pipeline.producer_acquire(turn);
+      shared.tokens[pipeline.slot(turn)].load(p.outliers, pipeline.full_barrier(turn), 0, i % kTerms, job.token,
+                                              i / kTerms * Gathered::kStep);
+      pipeline.producer_commit(turn);  // in place of the weights
+    }
+  });
+}
+
+// A warp's 16 features in one step's outlier columns, read where they lie, so that no copy of the weights is made.
+struct OutlierWeights {
+  int8_t bytes[Gathered::kStep / 2];
+
+  INLINE void fetch(const Params& p, const Job& job, int feature, int step) {
+    const int* list = p.gathered.columns + int64_t(job.token_tile) * p.tokens.padded_width + step * Gathered::kStep;
+    CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 2; i += 2) {
+      const int2 columns = *reinterpret_cast<const int2*>(list + fragment_column(i));
+      const int8_t* row = p.layer.row(feature + fragment_row(half_of(i)), p.tokens.width);
+      bytes[i] = row[columns.x], bytes[i + 1] = row[columns.y];
+    }
+  }
+
+  INLINE void widen(uint32_t (&operand)[Gathered::kStep / 4]) const {
+    CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 4; ++i) operand[i] = weight_pair(bytes[2 * i], bytes[2 * i + 1]);
+  }
+};
+
+struct Consumer {
+  const Params& p;
+  Shared& shared;
+  const int warp;
+  unsigned turn = 0;
+
+  INLINE void run(const Job& job) {
+    const int feature = job.feature + 16 * warp;
+    const Affine affine[2] = {p.layer.affine(feature + fragment_row(0)), p.layer.affine(feature + fragment_row(1))};
+    const float* scales = p.tokens.scales + job.token;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(scales + lane() * kTokens / 32));
+
+    uint32_t integers[kTokens / 2];
+    // The outliers' count and first weights are asked for a few steps before they are needed.
+    const int steps = (p.tokens.width + kStepWidth - 1) / kStepWidth;
+    int issued = 1;
+    issue_inliers(integers, false);
+    CUTE_NO_UNROLL for (; issued < steps - 6; ++issued) add_inliers(integers);
+    const int found_steps = job.outlier_steps(p);
+    CUTE_NO_UNROLL for (; issued < steps - 3; ++issued) add_inliers(integers);
+    OutlierWeights weights;
+    const int outlier_steps = uniform(found_steps);
+    if (outlier_steps > 0) weights.fetch(p, job, feature, 0);
+    CUTE_NO_UNROLL for (; issued < steps; ++issued) add_inliers(integers);
+    cute::warpgroup_wait<0>();
+    pin(integers);
+    shared.pipeline.consumer_release(turn - 1);
+
+    Fragment<kTokens> sums;
+    CUTE_UNROLL for (int i = 0; i < kTokens / 2; i += 2) {
+      const float2 scale = *reinterpret_cast<const float2*>(scales + fragment_column(i));
+      sums[i] = int(integers[i]) * scale.x, sums[i + 1] = int(integers[i + 1]) * scale.y;
+    }
+    CUTE_NO_UNROLL for (int step = 0; step < outlier_steps; ++step) {
+      uint32_t operand[Gathered::kStep / 4];
+      weights.widen(operand);
+      CUTE_UNROLL for (int term = 0; term < kTerms; ++term, ++turn) {
+        shared.pipeline.consumer_wait(turn);
+        issue_accumulate<OutlierMma>(sums, operand, shared.tokens[shared.pipeline.slot(turn)].summed_over_columns());
+        if (term == 0 && step + 1 < outlier_steps) weights.fetch(p, job, feature, step + 1);
+        cute::warpgroup_wait<0>();
+        pin(sums);
+        pin(operand);
+        shared.pipeline.consumer_release(turn);
+      }
+    }
+    CUTE_UNROLL for (int i = 0; i < kTokens / 2; ++i) sums[i] = affine[half_of(i)](sums[i]);
+    store(sums, feature, job.token);
+  }
+
+ private:
+  INLINE void issue_inliers(uint32_t (&integers)[kTokens / 2], bool accumulate) {
+    const int slot = shared.pipeline.slot(turn);
+    shared.pipeline.consumer_wait(turn++);
+    issue_product<InlierMma, kStepWidth / 2>(integers, shared.weights[slot].summed_over_columns(warp / 4 * 64),
+                                             shared.tokens[slot].summed_over_columns(), accumulate);
+  }
+
+  // Returns with this step still running.
+  INLINE void add_inliers(uint32_t (&integers)[kTokens / 2]) {
+    issue_inliers(integers, true);
+    cute::warpgroup_wait<1>();
+    shared.pipeline.consumer_release(turn - 2);
+  }
+
+  INLINE void store(const Fragment<kTokens>& values, int first_feature, int first_token) const {
+    const Layer& layer = p.layer;
+    if constexpr (kElementBytes == 2) {
+      if (layer.features % 8 == 0) return store_transposed(values, first_feature, first_token);
+    }
+    CUTE_UNROLL for (int i = 0; i < kTokens / 2; ++i) {
+      const int token = first_token + fragment_column(i), feature = first_feature + fragment_row(half_of(i));
+      if (token < p.tokens.count && feature < layer.features) layer.store(token, feature, values[i]);
+    }
+  }
+
+  // Each thread ends up with eight neighbouring features of one token.
+  INLINE void store_transposed(const Fragment<kTokens>& values, int first_feature, int first_token) const {
+    const int feature = first_feature + lane() % 2 * 8;
+    CUTE_UNROLL for (int i = 0; i < kTokens / 2; i += 8) {
+      uint32_t words[4];
+      CUTE_UNROLL for (int w = 0; w < 4; ++w) words[w] =
+          transposed(Outlier::pack(values[i + 2 * w], values[i + 2 * w + 1]));
+      transpose_in_quad(words);
+      const int token = first_token + 2 * i + lane() % 4 / 2 * 8 + lane() / 4;
+      if (token < p.tokens.count && feature < p.layer.features)
+        *reinterpret_cast<uint4*>(p.layer.output(token, feature)) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_int8_tiled(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    p.weight.prefetch(), p.levels.prefetch(), p.outliers.prefetch();
+    shared.pipeline.init(2, 4 * CONSUMERS);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+
+  // The producer's warpgroup hands its registers to the consumers. A lone consumer has all it can address already.
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    if constexpr (CONSUMERS > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 0) load(p, shared);
+  } else {
+    if constexpr (CONSUMERS > 1) cutlass::arch::warpgroup_reg_alloc<232>();
+    Consumer consumer{p, shared, warp - 4};
+    for_each_job(p, [&](const Job& job) { consumer.run(job); });
+  }
+}

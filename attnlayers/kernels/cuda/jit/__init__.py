@@ -1,0 +1,1 @@
+"""Compiles, keeps, loads and launches CUDA kernels. It knows none of them."""

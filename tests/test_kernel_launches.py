@@ -1,0 +1,155 @@
+"""What the host hands the CUDA driver. A stand-in for it lets this run on CPU tensors, with no GPU."""
+
+import contextlib
+import ctypes
+import gc
+import struct
+import sys
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from contract import build_mask, random_inputs, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import Features, calls
+
+from attnlayers import Padding, attention
+from attnlayers.backends import _cutlass
+from attnlayers.kernels.cuda import jit
+from attnlayers.kernels.cuda.attention import backward, forward, geometry, passes
+from attnlayers.kernels.cuda.jit import launch
+from attnlayers.kernels.cuda.jit.structs import Pointer, TensorMap, layout_of
+
+
+class Driver:
+    """Reads each launch's struct from the memory that the real one would read."""
+
+    def __init__(self):
+        self.programs, self.launches, self.context = [], [], lambda device: SimpleNamespace(is_current=lambda: True)
+
+    def load(self, program, device):
+        self.programs.append(program)
+        return len(self.programs)
+
+    def check(self, status):
+        assert status == 0
+
+    def entry_point(self, name, *types):
+        return getattr(self, name)
+
+    def cuTensorMapEncodeTiled(self, descriptor, kind, rank, address, sizes, strides, *others):
+        assert descriptor.value % 64 == 0 and all(stride % 16 == 0 for stride in strides)
+        return self.cuTensorMapReplaceAddress(descriptor, address.value)
+
+    def cuTensorMapReplaceAddress(self, descriptor, address):
+        assert address % 16 == 0
+        ctypes.c_uint64.from_address(descriptor.value).value = address
+        return 0
+
+    def cuLaunchKernelEx(self, config, function, arguments, extra):
+        program = self.programs[function.value - 1]
+        layout = layout_of(program.params)
+        packed = ctypes.string_at(arguments._obj.value, layout.size)
+        places = [field for field in layout.fields if field.kind in (Pointer, TensorMap)]
+        assert config._obj.grid[0] > 0 and config._obj.block[0] == program.threads
+        self.launches.append((program.entry, {f.path: struct.unpack_from("Q", packed, f.offset)[0] for f in places}))
+        return 0
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    driver, card = Driver(), SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20)
+    monkeypatch.setitem(sys.modules, f"{jit.__name__}.driver", driver)
+    monkeypatch.setattr(jit, "driver", driver, raising=False)
+    monkeypatch.setattr(launch, "current_raw_stream", lambda device: 0)
+    monkeypatch.setattr(_cutlass.Cutlass, "unavailable", lambda self, device: [])
+    for module in (_cutlass, passes):
+        monkeypatch.setattr(module, "architecture_of", lambda device: 90)
+    for module in (forward, backward):
+        monkeypatch.setattr(module, "current_gpu", lambda: -1)
+        monkeypatch.setattr(
+            module, "empty", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+        )
+    for module in (forward, geometry):
+        monkeypatch.setattr(module, "properties_of", lambda device: card)
+    return driver
+
+
+def train(arguments):
+    out = attention(**arguments)
+    out = out[0] if isinstance(out, tuple) else out
+    leaves = [tensor for tensor in arguments.values() if torch.is_tensor(tensor) and tensor.requires_grad]
+    return out, leaves, torch.autograd.grad(out, leaves, torch.ones_like(out))
+
+
+@pytest.mark.parametrize("profiled", [False, True])
+def test_a_repeated_step_packs_nothing_and_reads_its_own_tensors(driver, monkeypatch, profiled):
+    def step():
+        tensors = with_gradients(random_inputs("cpu", torch.bfloat16, q_len=128, k_len=128, head_dim=64))
+        lengths = torch.tensor([5, 128])
+        driver.launches.clear()
+        out, _, gradients = train(tensors | {"mask": Padding(lengths), "backend": "cutlass"})
+        launches = dict(driver.launches)
+        assert list(launches) == [
+            f"attnlayers_{name}"
+            for name in ("hopper_forward", "prepare_backward", "hopper_backward", "finish_backward")
+        ]
+        first, main = launches["attnlayers_hopper_forward"], launches["attnlayers_hopper_backward"]
+        assert all(first[name] == main[name] == tensor.data_ptr() for name, tensor in tensors.items())
+        assert first["call.visibility.intervals.columns.end"] == lengths.data_ptr()
+        assert main["call.visibility.intervals.rows.end"] == lengths.data_ptr()
+        assert first["call.outputs.out.data"] == launches["attnlayers_prepare_backward"]["out.data"] == out.data_ptr()
+        assert main["call.grad_value.data"] == gradients[2].data_ptr()
+        return tensors, lengths, out, gradients
+
+    kept = step()  # so that the next step's addresses differ
+    monkeypatch.setattr(passes, "Forward", None)
+    monkeypatch.setattr(passes, "Backward", None)
+    with torch.autograd.profiler.profile() if profiled else contextlib.nullcontext() as profile:
+        assert step()[2].data_ptr() != kept[2].data_ptr()
+    assert not profiled or not any("attnlayers::_" in event.name for event in profile.function_events)
+
+
+@pytest.mark.parametrize("backend", ["cutlass", "cutlass_mma"])
+@settings(max_examples=40)
+@given(data=st.data())
+def test_any_call_is_packed_and_gets_gradients_of_its_shapes(driver, backend, data):
+    planes = st.sampled_from([None, "qk", "k", "q"])
+    dtypes = st.sampled_from([torch.float16, torch.float32])
+    features = st.builds(
+        Features, dtypes, st.just(32), st.just(48), planes, st.none(), planes, st.booleans(), st.booleans()
+    )
+    arguments, parts = data.draw(calls(data.draw(features), 70)).build("cpu")
+    arguments = with_gradients(arguments) | {"mask": build_mask(parts, "cpu"), "backend": backend}
+    for _ in range(2):
+        out, leaves, gradients = train(arguments)
+        assert out.shape == (*arguments["query"].shape[:3], arguments["value"].shape[3])
+        assert [(tensor.shape, tensor.dtype) for tensor in gradients] == [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+def test_a_repeat_is_checked_like_a_first_call(driver):
+    tensors = random_inputs("cpu", torch.float16) | {"backend": "cutlass"}
+    for _ in range(2):
+        attention(**tensors, scale=1.0, dropout_p=0, return_lse=False)
+    wrong = [
+        {"scale": True},
+        {"scale": [1.0]},
+        {"dropout_p": False},
+        {"return_lse": 0},
+        {"key": tensors["key"].float()},
+    ]
+    for change in [*wrong, {"value": tensors["value"].to_sparse()}, {"query": None, "mask": Padding([1, 1])}]:
+        with pytest.raises(TypeError):
+            attention(**tensors | {"scale": 1.0, "dropout_p": 0, "return_lse": False} | change)
+
+
+def test_no_tensor_is_kept_alive(driver):
+    arguments = with_gradients(random_inputs("cpu", torch.float16, head_dim=20) | {"bias": torch.zeros(9, 11)})
+    arguments |= {"mask": Padding(torch.tensor([5, 9])), "backend": "cutlass"}
+    out, leaves, gradients = train(arguments)
+    references = [weakref.ref(tensor) for tensor in (out, *leaves, *gradients, arguments["mask"].key_lengths)]
+    del arguments, out, leaves, gradients
+    gc.collect()
+    assert not any(reference() is not None for reference in references)

@@ -1,0 +1,46 @@
+"""The operators through which a compiler, a tracer or a torch mode reaches our kernels."""
+
+import pytest
+import torch
+from contract import random_inputs, with_gradients
+
+from attnlayers import Causal, Padding, attention
+from attnlayers._validation import checked_call
+from attnlayers.backends._registry import choose
+
+
+@pytest.mark.parametrize("operator", ["infer", "train", "backward"])
+def test_the_operators_pass_opcheck(device, operator):
+    tensors = random_inputs(device, torch.bfloat16, heads=4, key_heads=2, k_len=70, head_dim=60, value_dim=52)
+    tensors |= {"bias": torch.randn(1, 4, 9, 70, device=device).bfloat16(), "sinks": torch.randn(4, device=device)}
+    query, key, value, bias, sinks = (with_gradients(tensors) if operator == "train" else tensors).values()
+    mask = Padding(torch.tensor([70, 4], device=device)) & Causal(2)
+    call = checked_call(query, key, value, mask, bias, 0.1, 0.0, None, sinks, True)
+    _, plan = choose("block_sparse", call)
+    flattened = [
+        t.detach().requires_grad_(t.requires_grad) if torch.is_tensor(t) else t for t in plan.operands(call).flattened()
+    ]
+    extras = (True,) if operator == "infer" else (True, None)
+    if operator == "backward":
+        out, lse, saved, seed = torch.ops.attnlayers._attention_train(plan.kernels.name, True, None, *flattened)
+        extras = (out, saved, seed, torch.randn_like(out), torch.randn_like(lse), True, True)
+    overload = getattr(torch.ops.attnlayers, f"_attention_{operator}").default
+    assert set(torch.library.opcheck(overload, (plan.kernels.name, *extras, *flattened)).values()) == {"SUCCESS"}
+
+
+def test_a_program_that_was_exported_for_inference_still_gives_gradients(device):
+    class Attend(torch.nn.Module):
+        def forward(self, query, key, value):
+            return attention(query, key, value, mask=Causal(), backend="block_sparse")
+
+    tensors = random_inputs(device, torch.float32)
+    program = torch.export.export(Attend(), tuple(tensors.values())).module()
+    leaves = list(with_gradients(tensors).values())
+    got, expected = (torch.autograd.grad(run(*leaves).square().sum(), leaves) for run in (program, Attend()))
+    torch.testing.assert_close(got, expected)
+
+
+def test_the_cpu_output_may_be_written_to_before_backward():
+    tensors = with_gradients(random_inputs("cpu", torch.float32))
+    outputs = [attention(**tensors, backend="block_sparse").mul_(2), 2 * attention(**tensors, backend="naive")]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), tensors["key"]) for out in outputs))
