@@ -3,12 +3,10 @@
 from . import _compat  # noqa: F401
 from .backends import AttentionCall, Backend, UnsupportedError, available_backends, register_backend
 from .cache import KVCache
+from .diagnostics import Comparison, ComparisonRow, compare_backends
 from .functional import Explanation, attention, explain, merge_attention
 from .interop import convert, load_checkpoint
 from .layers import (
-    Comparison,
-    ComparisonRow,
-    Int8Linear,
     MultiHeadAttention,
     RelPositionMultiHeadAttention,
     RotaryEmbedding,
@@ -16,11 +14,10 @@ from .layers import (
     TransformerDecoderLayer,
     TransformerEncoder,
     TransformerEncoderLayer,
-    compare_backends,
-    quantize_int8,
     set_backend,
 )
 from .masks import BlockSparse, Causal, Chunked, Mask, Packed, Padding, Window
+from .quantization import Int8Linear, quantize_int8
 
 __version__ = "0.1.0"
 
@@ -58,3 +55,8 @@ __all__ = [
     "register_backend",
     "set_backend",
 ]
+
+# A pickle then holds the public name, which outlives any move of the class.
+for _name in __all__:
+    if isinstance(_member := globals()[_name], type):
+        _member.__module__ = __name__

@@ -1,6 +1,6 @@
 """`python -m attnlayers`."""
 
-from ._cli import main
+from .diagnostics._cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

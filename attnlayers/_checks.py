@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ._torch_private import is_exporting
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
@@ -15,6 +17,12 @@ def describe(value: Any) -> str:
     if isinstance(value, type):
         return f"the class {value.__name__}"
     return repr(value) if value is None or isinstance(value, (str, numbers.Number)) else f"a {type(value).__name__}"
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {describe(value)}")
+    return value
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:

@@ -1,4 +1,4 @@
-"""What exists only to open the pickles and exported programs of earlier releases."""
+"""What exists only for the imports, pickles and exported programs of earlier releases."""
 
 import sys
 from types import ModuleType
@@ -7,19 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import diagnostics, layers, masks, quantization
 from .backends._operators import attend
 from .cache import KVCache
 from .kernels.operands import Operands
 from .kernels.scoring import Scoring
+from .quantization._model import _check_before_loading
+from .quantization._peft import _refuse_merge
 
-# Pickle finds a class by its module's name. For each module that is gone, where its classes are now.
-_MOVED: dict[str, dict[str, object]] = {
-    "attnlayers.layers._cache": {"KVCache": KVCache},
+# The modules in which the pickles of 0.1 look for each of these.
+_PICKLED_IN: dict[str, list[Any]] = {
+    "layers._attention": [layers.MultiHeadAttention],
+    "layers._cache": [KVCache],
+    "layers._compare": [diagnostics.Comparison, diagnostics.ComparisonRow, diagnostics.compare_backends],
+    "layers._decoder": [layers.TransformerDecoder, layers.TransformerDecoderLayer],
+    "layers._encoder": [layers.TransformerEncoder, layers.TransformerEncoderLayer],
+    "layers._int8": [quantization.Int8Linear],
+    "layers._int8_model": [quantization.quantize_int8, _check_before_loading],
+    "layers._int8_peft": [_refuse_merge],
+    "layers._relative": [layers.RelPositionMultiHeadAttention],
+    "layers._rotary": [layers.RotaryEmbedding],
+    "masks._block_sparse": [masks.BlockSparse],
+    "masks._lengths": [masks.Packed, masks.Padding],
+    "masks._positions": [masks.Causal, masks.Chunked, masks.Window],
 }
 
-for _name, _members in _MOVED.items():
-    sys.modules[_name] = ModuleType(_name)
-    vars(sys.modules[_name]).update(_members)
+for _path, _members in _PICKLED_IN.items():
+    _module = sys.modules.setdefault(f"attnlayers.{_path}", ModuleType(f"attnlayers.{_path}"))
+    vars(_module).update({member.__name__: member for member in _members})
+    # `weights_only=True` goes by name, and a user who allows a class allows only its present one.
+    torch.serialization.add_safe_globals(
+        [(member, f"{_module.__name__}.{member.__name__}") for member in _members if isinstance(member, type)]
+    )
+
+for _package in (diagnostics, quantization):  # 0.1 had their names in `attnlayers.layers`
+    vars(layers).update({name: getattr(_package, name) for name in _package.__all__})
+    layers.__all__.extend(_package.__all__)
 
 
 # The operators of 0.1. Their arguments go by name to today's.

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import as_score_plane, check_fits_scores, check_strided, describe, dropout_rate, real
+from ._checks import FLOATS, check_strided, describe, dropout_rate, flag, real
 from .backends import AttentionCall
+from .biases._tensors import checked_bias
 from .masks import Mask
 from .masks._base import as_mask
 from .masks._lowered import NO_MASK, Extent, LoweredMask
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _TINY = torch.finfo(torch.float32).tiny  # the kernels take scalars as float32
 
 
@@ -48,13 +48,12 @@ def checked_call(
     k_len, device = key.shape[2], query.device
     lowered = mask if isinstance(mask, LoweredMask) else lowered_mask(mask, query, key, value)
     if bias is not None:
-        bias = _checked_bias(bias, (batch, heads, q_len, k_len), device)
+        bias = checked_bias(bias, (batch, heads, q_len, k_len), device)
     if softcap is not None and (softcap := real("softcap", softcap)) < _TINY:
         raise ValueError(f"softcap must be positive in float32, or None for no cap, got {softcap}")
     if sinks is not None:
         _check_sinks(sinks, heads, device)
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse must be a bool, got {describe(return_lse)}")
+    flag("return_lse", return_lse)
     scale = head_dim**-0.5 if scale is None else _checked_scale(scale, query.dtype)
     dropout_p = dropout_rate("dropout_p", dropout_p)
     return AttentionCall(query, key, value, bias, scale, dropout_p, softcap, sinks, return_lse, lowered)
@@ -62,7 +61,7 @@ def checked_call(
 
 def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
             raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {describe(tensor)}")
         if tensor.is_nested or tensor.layout != torch.strided:
             raise TypeError(f"{name} must be a plain strided tensor; for ragged batches use Padding or Packed")
@@ -100,19 +99,6 @@ def _checked_scale(scale: Any, dtype: torch.dtype) -> float:
     number = real("scale", scale)
     # Backends guard against a scale of 0, which turns a hidden score into NaN; none may round to 0 behind their back.
     return 0.0 if -_TINY < number < _TINY and dtype != torch.float64 else number
-
-
-def _checked_bias(bias: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    if isinstance(bias, Mask) or (isinstance(bias, Tensor) and bias.dtype == torch.bool):
-        raise TypeError(f"bias must be a float tensor, got {describe(bias)}: pass what is visible as mask=")
-    if not isinstance(bias, Tensor) or not bias.is_floating_point():
-        raise TypeError(f"bias must be a float tensor, got {describe(bias)}")
-    plane = as_score_plane("bias", bias)
-    check_fits_scores("bias", bias, shape, device)
-    if plane.dtype in _FLOATS:
-        return plane
-    widened = plane.float()  # torch has no arithmetic on 8-bit floats
-    return widened.masked_fill(widened == torch.finfo(plane.dtype).min, -torch.inf)
 
 
 def _check_sinks(sinks: Any, heads: int, device: torch.device) -> None:

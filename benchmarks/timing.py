@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from attnlayers.layers import _measure
+from attnlayers.diagnostics import _measure
 
 Timer = Callable[[], float]  # each call gives one sample of seconds per run
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._validation import _checked_bias, checked_call
+from .._validation import checked_call
 from ..backends import AttentionCall, UnsupportedError, _registry
+from ..biases._tensors import checked_bias
 from ..functional import _without_autocast
 from ..masks import Mask
 from ..masks._base import as_mask
@@ -46,7 +47,7 @@ def ring_attention(
     whole = Extent(batch, heads, q_len * ring.size, k_len * ring.size, device)
     call._mask = LoweredMask() if mask is None else as_mask(mask)._lower(whole)
     if bias is not None:
-        call.bias = _with_exact_gradient(_checked_bias(bias, (batch, heads, whole.q_len, whole.k_len), device))
+        call.bias = _with_exact_gradient(checked_bias(bias, (batch, heads, whole.q_len, whole.k_len), device))
     _check_supported(call, backend)
 
     # Cropping copies the mask's bounds, which the caller may change before backward, and keeps only this rank's rows.

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from .._checks import describe
+from .._lossless import overflow, same_values, tie_conflicts, unaliased
 from .._torch_private import checkpoint_metadata, is_extra_state, load_pre_hooks, loads_like, with_metadata
 from ..layers import (
     MultiHeadAttention,
@@ -16,7 +17,6 @@ from ..layers import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
-from ..layers._lossless import overflow, same_values, tie_conflicts, unaliased
 from ._rollback import copied, restored_on_error
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import describe
+from ..biases._tensors import summed_biases
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
 from ..masks import Causal
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
-from ._biases import summed_biases
 from ._family import Converted, Family, adopt, overrides
 from ._key_padding import can_read, lower_key_padding
 

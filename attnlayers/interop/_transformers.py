@@ -10,14 +10,8 @@ from types import CodeType
 from torch import nn
 
 from ._family import Family, adopt, library_class
+from ._transformers_arguments import FOREIGN_ARGUMENTS
 from ._transformers_positions import forget_positions, note_positions
-
-FOREIGN_ARGUMENTS = {
-    "indices": "its own choice of keys for each query",
-    "block_indices": "its own choice of key blocks for each query",
-    "sinks": "a sink logit for each query",
-    "read_index": "the pages of a paged cache",
-}
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _HOOKED = "_attnlayers_hooked"

@@ -9,14 +9,14 @@ from transformers.utils import output_capturing
 
 from ..backends import UnsupportedError
 from ..backends._registry import check_backend_name
+from ..biases._tensors import summed_biases
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
 from ..masks import Causal, Mask, Packed
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
-from ._biases import summed_biases
 from ._family import Converted
-from ._transformers import FOREIGN_ARGUMENTS
+from ._transformers_arguments import FOREIGN_ARGUMENTS
 from ._transformers_lowering import Request, lower_late
 from ._transformers_masks import ModelMask, build_bool_mask, build_mask
 from ._transformers_positions import is_one_row, may_attend_across

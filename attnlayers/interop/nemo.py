@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from .._checks import dropout_rate, integer
-from ..layers._arguments import flag
+from .._checks import dropout_rate, flag, integer
 from ..masks import Mask
 from ._nemo_transformer import NemoAttention
 

@@ -7,12 +7,6 @@ from torch import Tensor
 from .._checks import describe, real
 
 
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be a bool, got {describe(value)}")
-    return value
-
-
 def epsilon(name: str, value: Any) -> float:
     if (eps := real(name, value)) < 0:
         raise ValueError(f"{name} must be at least 0, got {eps}")

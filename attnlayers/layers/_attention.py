@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, dropout_rate, integer
+from .._checks import describe, dropout_rate, flag, integer
 from ..cache._kv_cache import KVCache, as_one_step
 from ..cache._step import Step
 from ..functional import _attention_weights
 from ..masks import Mask, Packed
 from ..masks._cached import query_offset
-from ._arguments import check_sequences, epsilon, flag
+from ._arguments import check_sequences, epsilon
 from ._rotary import RotaryEmbedding, turned
 from ._switch import Switchable
 

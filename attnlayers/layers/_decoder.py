@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._checks import dropout_rate, integer
+from .._checks import dropout_rate, flag, integer
 from ..cache._kv_cache import KVCache, as_one_step, cache_argument
 from ..masks import Causal, Mask
-from ._arguments import check_sequences, epsilon, flag
+from ._arguments import check_sequences, epsilon
 from ._attention import MultiHeadAttention
 from ._feed_forward import Activation, FeedForward
 from ._residual import make_norm, residual

@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, integer
-from ._arguments import flag
+from .._checks import describe, flag, integer
 
 Activation = str | Callable[[Tensor], Tensor]
 

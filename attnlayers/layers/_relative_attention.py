@@ -7,11 +7,11 @@ from .._torch_private import are_transforms_active, is_in_dual_level
 from .._validation import checked_call
 from ..backends import AttentionCall
 from ..backends._redraw import may_redraw
+from ..biases._relative import position_bias
 from ..functional import _attention_weights, _without_autocast, attention
 from ..masks import Mask
 from ..masks._cropped import Lowered
 from ._relative_blocks import attend_in_blocks
-from ._relative_scores import position_bias
 
 # Self-attention up to these lengths keeps its position scores for backward, and so computes nothing twice.
 _CPU_LENGTH = 512

@@ -12,11 +12,11 @@ from torch import Tensor
 from .._replay import draw_seed, drawing_from
 from .._torch_private import autograd_inside_operator
 from ..backends import AttentionCall
+from ..biases._relative import position_bias
 from ..functional import _without_autocast, attention
 from ..kernels.block_lists import Blocks
 from ..masks._cropped import cropped, cropped_plane
 from ..masks._lowered import LoweredMask, Span
-from ._relative_scores import position_bias
 
 # The most rows in a block, and the most position scores. The CPU wastes less of a window on short blocks; other devices
 # need tall ones to hide the launches.

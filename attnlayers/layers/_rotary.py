@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, integer, is_overridden, real
+from .._checks import describe, flag, integer, is_overridden, real
 from .._torch_private import has_call_hooks
 from ..masks._modes import is_capturing, outside_inference_mode
-from ._arguments import flag
 
 _WITHOUT_FLOAT64 = ("mps", "npu")
 

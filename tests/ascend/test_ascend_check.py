@@ -3,7 +3,7 @@
 import offline_triton
 import torch
 
-from attnlayers import _selfcheck
+from attnlayers.diagnostics import _selfcheck
 
 
 def test_every_trial_passes_but_softcap_is_refused(ascend_tools, vendor_calls):

@@ -11,9 +11,9 @@ from contract import random_inputs
 from empty_cann import build_library
 
 from attnlayers import Causal, UnsupportedError, attention, available_backends, explain
-from attnlayers._cli import main
+from attnlayers.diagnostics._cli import main
+from attnlayers.diagnostics._copies import copied
 from attnlayers.kernels.ascend import toolchain
-from attnlayers.layers._copies import copied
 
 RELEASE = ".".join(torch.__version__.split(".")[:2])
 

@@ -6,13 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, integer, real
+from .._checks import describe, flag, integer, real
 from .._torch_private import weight_scale_and_bias
 from ..kernels.int8.operators import int8_linear
 from ..kernels.int8.portable import check_in_features
-from ._arguments import flag
-from ._int8_loading import translate_checkpoint
-from ._int8_weights import FLOAT_DTYPES, check_bias, float_weight, is_conv1d, is_linear, quantized, why_not_plain
+from ._loading import translate_checkpoint
+from ._weights import FLOAT_DTYPES, check_bias, float_weight, is_conv1d, is_linear, quantized, why_not_plain
 
 Outliers = Literal["token", "column"]
 

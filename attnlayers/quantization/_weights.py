@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, is_overridden
+from .._lossless import overflow
 from .._torch_private import has_checkpoint_hooks
 from ..kernels.int8.portable import quantize_rows, row_slices
-from ._lossless import overflow
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

@@ -10,15 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe
+from .._checks import describe, flag
+from .._lossless import place, unaliased
 from .._torch_private import is_assigning, load_pre_hooks, loads_like, share_call_hooks
-from ._arguments import flag
-from ._int8 import Int8Linear, Outliers, checked_outliers, checked_threshold
-from ._int8_loading import check_model
-from ._int8_peft import forbid_merging, is_adapter, trained_modules
-from ._int8_readers import weight_readers
-from ._int8_weights import float_weight, is_linear, why_not_plain
-from ._lossless import place, unaliased
+from ._linear import Int8Linear, Outliers, checked_outliers, checked_threshold
+from ._loading import check_model
+from ._peft import forbid_merging, is_adapter, trained_modules
+from ._readers import weight_readers
+from ._weights import float_weight, is_linear, why_not_plain
 
 Model = TypeVar("Model", bound=nn.Module)
 _Names = list[str]  # of one layer, which may sit in several places

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._lossless import overflow, place, same_values, tie_conflicts
 from .._torch_private import is_assigning
-from ._int8_weights import checked_entries, own_format
-from ._lossless import overflow, place, same_values, tie_conflicts
+from ._weights import checked_entries, own_format
 
 
 class _Load(threading.local):

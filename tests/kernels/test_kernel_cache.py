@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from attnlayers._cli import main
+from attnlayers.diagnostics._cli import main
 from attnlayers.kernels.cuda.attention import structs
 from attnlayers.kernels.cuda.attention.families import MMA
 from attnlayers.kernels.cuda.attention.programs import step_program

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import attnlayers
-from attnlayers import Backend, _selfcheck, available_backends
-from attnlayers._cli import main
+from attnlayers import Backend, available_backends
 from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
+from attnlayers.diagnostics import _selfcheck
+from attnlayers.diagnostics._cli import main
 from attnlayers.masks._lowered import LoweredMask
 
 NAIVE = BACKENDS["naive"]

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import torch
 
-from . import __version__, _selfcheck
-from .backends._registry import BACKENDS
-from .kernels.ascend.toolchain import device_problems
+from .. import __version__
+from ..backends._registry import BACKENDS
+from ..kernels.ascend.toolchain import device_problems
+from . import _selfcheck
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _HALVES = ["float16", "bfloat16"]
@@ -76,7 +77,7 @@ def _describe_device(device: torch.device) -> str:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    from .kernels.cuda.jit.disk_cache import cache_dir
+    from ..kernels.cuda.jit.disk_cache import cache_dir
 
     print(f"attnlayers {__version__}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
@@ -130,8 +131,8 @@ def _table_line(case: str, dtype: str, direction: str, cells: list[str]) -> str:
 
 
 def _precompile(arguments: argparse.Namespace) -> int:
-    from .kernels.cuda.jit.toolchain import ToolchainError, architecture_of
-    from .kernels.cuda.precompile import precompile
+    from ..kernels.cuda.jit.toolchain import ToolchainError, architecture_of
+    from ..kernels.cuda.precompile import precompile
 
     architecture = arguments.arch
     if architecture is None:

@@ -46,7 +46,7 @@ def test_copies_and_comparison(monkeypatch):
     duplicate = pickle.loads(pickle.dumps(module))
     assert duplicate.layers[0].first_sub_layer.backend == "naive"
     assert torch.equal(duplicate(x, VALID[:2]), module(x, VALID[:2]))
-    monkeypatch.setattr("attnlayers.layers._measure._TIMING_SECONDS", 0)
+    monkeypatch.setattr("attnlayers.diagnostics._measure._TIMING_SECONDS", 0)
     assert all(0 < compare_backends(module, x, VALID[:2])[backend].error < 1e-5 for backend in CPU_BACKENDS)
 
 

@@ -21,8 +21,8 @@ from attnlayers import (
     quantize_int8,
     set_backend,
 )
+from attnlayers.diagnostics._measure import peak_bytes
 from attnlayers.kernels.int8 import operators, portable
-from attnlayers.layers._measure import peak_bytes
 
 
 def dequantised(layer):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ..backends import UnsupportedError
 from ..backends._registry import BACKENDS
 from ..cache import KVCache
+from ..layers._switch import attention_layers, set_backend
 from ._copies import copied
 from ._measure import float_tensors, median_seconds, peak_bytes, relative_error
 from ._reference import attention_by_rows
-from ._switch import attention_layers, set_backend
 
 _Call = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 

@@ -328,7 +328,7 @@ def test_switching_backends(calls):  # noqa: F811
 
 
 def test_compare_backends(monkeypatch):
-    monkeypatch.setattr("attnlayers.layers._measure._TIMING_SECONDS", 0)
+    monkeypatch.setattr("attnlayers.diagnostics._measure._TIMING_SECONDS", 0)
     table = compare_backends(convert(build("mistral")), **batch("left"))
     assert all(0 < table[backend].error < 1e-4 for backend in CPU_BACKENDS)
 

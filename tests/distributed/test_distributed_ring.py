@@ -26,8 +26,8 @@ from torch.utils.checkpoint import checkpoint
 
 from attnlayers import Backend, BlockSparse, Causal, Padding, UnsupportedError, Window, register_backend
 from attnlayers.backends import _registry
+from attnlayers.diagnostics._measure import peak_bytes
 from attnlayers.distributed import ring_attention, shard_sequence, unshard_sequence
-from attnlayers.layers._measure import peak_bytes
 
 HEADS = ("query", "key", "value")
 

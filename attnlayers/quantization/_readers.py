@@ -10,7 +10,7 @@ from types import CodeType
 
 from torch import nn
 
-from ._int8_peft import is_adapter, only_calls_its_base
+from ._peft import is_adapter, only_calls_its_base
 
 _SAME_IN_INT8 = {"device", "dim", "is_cuda", "ndim", "numel", "shape", "size"}
 _INT8_CHECKS = {"int8", "is_floating_point"}

@@ -175,7 +175,7 @@ def test_switching_and_comparing(monkeypatch):
     set_backend(model, "cutlass")
     with pytest.raises(UnsupportedError, match="NVIDIA"):
         model(torch.randn(2, 6, 8))
-    monkeypatch.setattr("attnlayers.layers._measure._TIMING_SECONDS", 0)
+    monkeypatch.setattr("attnlayers.diagnostics._measure._TIMING_SECONDS", 0)
     table = compare_backends(model[0], torch.randn(2, 6, 8), FUTURE, PADDING)
     assert all(0 < table[backend].error < 1e-5 for backend in CPU_BACKENDS)
 

@@ -331,7 +331,7 @@ def test_tensor_parallel_dropout_keeps_copies_equal_and_parts_independent(mesh, 
 
 @on_every_rank(sizes=[2])
 def test_the_manuals_script_equals_one_process(mesh):
-    page, script = Path(__file__).parents[1] / "docs/distributed.md", {"__name__": "manual"}
+    page, script = Path(__file__).parents[2] / "docs/distributed.md", {"__name__": "manual"}
     exec("".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)), script)
     model, x, mask = script["model_and_batch"]("cpu")
     exact = dict.fromkeys(["context_parallel", "tensor_parallel"], model(x, mask=mask))

@@ -21,7 +21,7 @@ from attnlayers import (
 )
 from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
-from attnlayers.layers import _measure, _reference
+from attnlayers.diagnostics import _measure, _reference
 
 
 class Altered(Backend):

@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import UnsupportedError
-from .functional import attention
-from .layers._compare import refusal_reasons
-from .layers._measure import relative_error
-from .masks import BlockSparse, Causal, Chunked, Mask, Packed, Padding, Window
+from ..backends import UnsupportedError
+from ..functional import attention
+from ..masks import BlockSparse, Causal, Chunked, Mask, Packed, Padding, Window
+from ._compare import refusal_reasons
+from ._measure import relative_error
 
 _HEADS = 4
 _LENGTH = 203  # more than one tile, and a multiple of none
