@@ -48,7 +48,7 @@ class Operands(NamedTuple):
 
     def flattened(self) -> tuple[Any, ...]:
         """As the arguments of an operator whose schema has `SCHEMA`."""
-        return (*self[:-1], *self.scoring)
+        return (*tuple(self)[:-1], *self.scoring)  # the compiler of torch 2.8 cannot slice a named tuple
 
     @staticmethod
     def unflattened(arguments: Sequence[Any]) -> "Operands":

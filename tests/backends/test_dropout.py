@@ -105,7 +105,8 @@ def check_compiled(arguments, backend, compiler, *, checkpointed, budget):
     function = torch.compile(step, fullgraph=True, backend=compiler)
     with torch._functorch.config.patch(activation_memory_budget=budget):
         if reasons := expected_refusals(backend, arguments, compile_budget=budget):
-            with pytest.raises(RuntimeError, match=reasons[0]):  # the compiler wraps the UnsupportedError
+            # The compiler wraps the error, and that of torch 2.8 drops its message.
+            with pytest.raises(RuntimeError, match=reasons[0] if torch.__version__ >= "2.9" else "UnsupportedError"):
                 results(function, arguments)
         else:
             assert_one_draw_explains(results(function, arguments), arguments, backend)
