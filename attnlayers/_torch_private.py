@@ -21,6 +21,14 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+def never_compiled_alone(function: Function) -> Function:
+    """The compiler traces it only as part of a caller. `torch.compiler.disable` would break that caller's graph."""
+    frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @constant_when_compiled
 def is_exporting() -> bool:
     """Traced instead of run, the `is_exporting` of older versions also says True under torch.compile."""

@@ -11,24 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import never_compiled_alone
+
 
 class _Pass(threading.local):
     """What this thread's hooked module was called with. Its config tells its masks from those of models inside it."""
 
     def __init__(self) -> None:
-        # In a dict, since a hook that torch.compile runs by itself loses its writes to a thread-local's attributes.
+        # In a dict, since torch.compile loses writes to a thread-local's attributes.
         self.noted: dict[str, Any] = {"config": None, "arguments": {}}
 
 
 _current = _Pass()
 
 
+@never_compiled_alone  # a second compiled frame ends a strict export
 def note_positions(names: tuple[str, ...], module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     """`names` are those of the module's positional arguments."""
     positional = {names[index]: value for index, value in enumerate(args[: len(names)])}
     _current.noted.update(config=module.config, arguments={**positional, **kwargs})
 
 
+@never_compiled_alone
 def forget_positions(module: Any, args: Any, output: Any) -> None:
     _current.noted.update(config=None, arguments={})
 

@@ -162,12 +162,22 @@ def test_one_graph_serves_packed_and_plain_positions(name, hooks):
     assert len(graphs) == 1
 
 
-def test_a_compiled_module_whose_hooks_compile_by_themselves():
+def test_a_compiled_module_whose_hooks_run_outside_its_graph():
     model, eager = pair("modernbert", num_hidden_layers=1)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     close(compiled(IDS, ONES, POSITIONS)[0], one_by_one(eager))
     close(model.forward(IDS)[0], eager(IDS)[0])
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("name", ["llama", "modernbert"])
+def test_an_exported_base_model_follows_new_positions(name, strict):
+    model, eager = (each.base_model for each in pair(name, num_hidden_layers=1, use_cache=False))
+    plain = torch.arange(9)[None].clone()
+    exported = torch.export.export(model, (IDS, ONES), {"position_ids": plain}, strict=strict).module()
+    close(exported(IDS, ONES, position_ids=POSITIONS)[0], one_by_one(eager))
+    close(exported(IDS, ONES, position_ids=plain)[0], eager(IDS)[0])
 
 
 def test_positions_reach_neither_another_thread_nor_a_later_call():
