@@ -84,10 +84,11 @@ class LoweredMask(NamedTuple):
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of `Operands`, less the absent ones at the end."""
+        if self.is_band():
+            return ()
         _, _, keys, queries, rows, blocks, dense = self
-        if blocks is not None:
-            return dense, *keys, *queries, *rows, blocks.layout, *blocks.by_query, *blocks.by_key
-        return () if dense is None and keys is queries is rows is _OPEN else (dense, *keys, *queries, *rows)
+        lists = () if blocks is None else (blocks.layout, *blocks.by_query, *blocks.by_key)
+        return dense, *keys, *queries, *rows, *lists
 
     def is_band(self) -> bool:
         """Whether the diagonals are all there is."""
