@@ -113,5 +113,5 @@ class Problem:
         query, key, value, *bias = leaves
         out = textbook_attention(query[:q_len], key[:k_len], value[:k_len], *bias, causal=self.case.causal)
         grad_out = self.grad_out[index, index].cpu().double()
-        gradients = torch.autograd.grad(out, leaves, grad_out) if self.case.backward else ()
+        gradients = torch.autograd.grad(out, leaves, grad_out[:q_len]) if self.case.backward else ()
         return out.detach(), *gradients

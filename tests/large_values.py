@@ -47,16 +47,16 @@ def _exact_without_level(arguments, parts, bias, sinks):
     return exact | ({"lse": exact["lse"] + level[..., 0]} if "lse" in exact else {})
 
 
-def offset_call(dtype, offset=8, **sizes):
-    arguments = random_inputs("cpu", torch.float32, **{"batch": 1, "q_len": 256, "k_len": 256, "head_dim": 64} | sizes)
+def offset_call(dtype, offset=8, device="cpu", **sizes):
+    arguments = random_inputs(device, torch.float32, **{"batch": 1, "q_len": 256, "k_len": 256, "head_dim": 64} | sizes)
     arguments["value"] += offset
     arguments["key"][..., 0] += offset
     return with_gradients({name: tensor.to(dtype) for name, tensor in arguments.items()})
 
 
-def opposed_call(dtype, k_len):
+def opposed_call(dtype, k_len, device="cpu"):
     """Every score is -4e8."""
-    arguments = random_inputs("cpu", dtype, batch=1, q_len=4, k_len=k_len)
+    arguments = random_inputs(device, dtype, batch=1, q_len=4, k_len=k_len)
     arguments["query"].fill_(1e4)
     arguments["key"].fill_(-1e4)
     return with_gradients(arguments)

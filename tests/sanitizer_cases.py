@@ -11,10 +11,10 @@ def on_gpu(values):
     return torch.tensor(values).cuda()
 
 
-def run(backend, dtype, batch, q_len, k_len, head_dim=60, bias_shape=None, **options):
+def run(backend, dtype, batch, q_len, k_len, head_dim=60, bias_shape=None, level=0, **options):
     shapes = [(batch, 2, q_len, head_dim), (batch, 1, k_len, head_dim), (batch, 1, k_len, head_dim)]
     leaves = [torch.randn(shape).to("cuda", dtype).requires_grad_() for shape in [*shapes, bias_shape or (1,)]]
-    bias = leaves[3] if bias_shape else None
+    bias = leaves[3] + level if bias_shape else None
     out, lse = attention(*leaves[:3], bias=bias, return_lse=True, backend=backend, **options)
     gradients = torch.autograd.grad((out, lse), leaves[: 4 if bias_shape else 3], (out.detach(), torch.ones_like(lse)))
     assert all(tensor.isfinite().all() for tensor in (out, *gradients))
@@ -39,6 +39,7 @@ def main():
         dense = (torch.rand(2, 1, 43, 131) < 0.7).cuda()
         run(*family, 2, 43, 131, bias_shape=(2, 2, 43, 131), mask=dense, dropout_p=0.2, sinks=torch.randn(2).cuda())
         run(*family, 2, 43, 391, bias_shape=(2, 2, 43, 391), mask=dense[..., :1].repeat(1, 1, 1, 391), dropout_p=0.2)
+        run(*family, 2, 43, 391, bias_shape=(2, 2, 43, 391), level=-1e9, mask=Causal())
         for rows, columns in ((128, 256), (50, 7)):
             layout = torch.rand(2, 2, -(-133 // rows), -(-261 // columns)) < 0.5
             run(*family, 2, 133, 261, mask=BlockSparse(layout.cuda(), (rows, columns)))

@@ -75,32 +75,50 @@ def test_a_large_level_rounds_no_position_score_away(device, length, level, dtyp
     assert error(*gradients) < 2 * bound
 
 
-def check_cpu_tiles(arguments, parts=()):
-    exact, arguments = exact_results(arguments, parts), arguments | {"mask": build_mask(parts, "cpu")}
-    got = backend_results("block_sparse", arguments)
-    assert_within_bounds(got, exact, backend_results("naive", arguments), "block_sparse")
+@pytest.fixture(params=["block_sparse", "cutlass", "cutlass_mma"])
+def kernels(request):
+    """One of the backends whose kernels are ours, and its device."""
+    if request.param != "block_sparse" and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
+    return request.param, "cpu" if request.param == "block_sparse" else "cuda"
+
+
+def check(backend, arguments, parts=()):
+    exact = exact_results(arguments, parts)
+    arguments = arguments | {"mask": build_mask(parts, arguments["query"].device)}
+    assert_within_bounds(backend_results(backend, arguments), exact, backend_results("naive", arguments), backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("offset", [8, 64])
 @pytest.mark.parametrize("k_len", [1, 2, 3, 256])
-def test_cpu_tiles_with_offsets(k_len, offset, dtype):
-    check_cpu_tiles(offset_call(dtype, offset, k_len=k_len), [("Causal", {"offset": 0})])
+def test_our_kernels_with_offsets(kernels, k_len, offset, dtype):
+    backend, device = kernels
+    check(backend, offset_call(dtype, offset, device, k_len=k_len), [("Causal", {"offset": 0})])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("q_len", "k_len"), [(1024, 1024), (40, 4096)], ids=["square", "split"])
+def test_our_kernels_with_offsets_and_more_keys(kernels, q_len, k_len, dtype):
+    backend, device = kernels
+    check(backend, offset_call(dtype, 8, device, q_len=q_len, k_len=k_len))
 
 
 @pytest.mark.parametrize("k_len", [1, 2, 3, 4, 300])
-def test_cpu_tiles_with_huge_equal_scores(k_len):
-    check_cpu_tiles(opposed_call(torch.bfloat16, k_len))
-    arguments = opposed_call(torch.float32, k_len)
-    got, exact = backend_results("block_sparse", arguments), exact_results(arguments)
+def test_our_kernels_with_huge_equal_scores(kernels, k_len):
+    backend, device = kernels
+    check(backend, opposed_call(torch.bfloat16, k_len, device))
+    arguments = opposed_call(torch.float32, k_len, device)
+    got, exact = backend_results(backend, arguments), exact_results(arguments)
     assert all(error(got[name], exact[name]) < 1e-5 for name in ("out", "key", "value"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
-def test_cpu_tiles_with_very_many_keys(dtype):
-    arguments = random_inputs("cpu", dtype, batch=1, heads=1, q_len=3, k_len=2**19 + 5, head_dim=4)
+def test_our_kernels_with_very_many_keys(kernels, dtype):
+    backend, device = kernels
+    arguments = random_inputs(device, dtype, batch=1, heads=1, q_len=3, k_len=2**19 + 5, head_dim=4)
     arguments["value"] += 1
-    check_cpu_tiles(with_gradients(arguments) | {"return_lse": True})
+    check(backend, with_gradients(arguments) | {"return_lse": True})
     # Equal terms make the rounding errors of a running sum add up.
     arguments["key"][:, :, 1:], arguments["value"][:] = 0, 0.7
-    check_cpu_tiles(with_gradients(arguments) | {"return_lse": True})
+    check(backend, with_gradients(arguments) | {"return_lse": True})

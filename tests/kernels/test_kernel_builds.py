@@ -70,7 +70,7 @@ PROGRAMS = [
     *(forward_kernel(*row[:3], saves).program for row in COVERING for saves in (False, True)),
     *(backward_kernel(family, variant, gradients, bias).program for family, variant, _, gradients, bias in COVERING),
     *(step_program(step, HOPPER, 90, bfloat16) for step in (MergeSplits, PrepareBackward, FinishBackward)),
-    *(step_program(step, MMA, 80, float32) for step in (MergeSplits, PrepareBackward)),
+    *(step_program(step, MMA, 80, float32, True) for step in (MergeSplits, PrepareBackward)),
     *(
         program(target, dtype)
         for program in (int8.quantise_program, int8.gather_program)

@@ -69,7 +69,7 @@ def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
     architecture, dtype = variant.architecture, variant.dtype
     family = family_for(architecture, dtype)
     yield from (forward_kernel(family, variant, size).program for size in SizeClass)
-    yield step_program(structs.MergeSplits, family, architecture, dtype)
+    yield step_program(structs.MergeSplits, family, architecture, dtype, variant.has_bias)
     if not backward:
         return
     yield from (forward_kernel(family, variant, size, True).program for size in SizeClass)
@@ -80,6 +80,6 @@ def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
     }
     for bias_gradient in (BiasGradient.NONE, *learned.get(variant.bias, ())):
         yield from (backward_kernel(family, variant, gradients, bias_gradient).program for gradients in launches)
-    yield step_program(structs.PrepareBackward, family, architecture, dtype)
+    yield step_program(structs.PrepareBackward, family, architecture, dtype, variant.has_bias)
     if Gradients.ALL in launches:
         yield step_program(structs.FinishBackward, family, architecture, dtype)

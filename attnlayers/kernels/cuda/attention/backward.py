@@ -1,5 +1,6 @@
 """The backward pass at one set of sizes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +19,11 @@ from . import bias_gradient, geometry, structs
 from .family import Family
 from .programs import backward_kernel, backward_launches, step_program
 from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, residual_view, view
+from .tiling import statistics_per_row
 from .variants import BiasGradient, Gradients
 
 _TALLEST_QUERY_TILE = 128
-_STATISTICS = 4  # `RowStatistics` has this many for each of 16 rows
-_DELTA = 1  # its place among them
+_DELTA = 1  # its place in `RowStatistics`
 
 
 _NAMES = (
@@ -84,13 +85,14 @@ class Backward:
         # One allocation holds the rows' statistics, the float32 sums of dQ, and a counter for each launch.
         statistics_blocks, query_blocks = round_up(q_len, _TALLEST_QUERY_TILE) // 16, ceil_div(q_len, 16)
         query_columns = variant.for_backward().head_dim
-        self.statistics_floats = batch * heads * statistics_blocks * _STATISTICS * 16
+        self.statistics_shape = batch, heads, statistics_blocks, statistics_per_row(variant), 16
+        statistics_floats = math.prod(self.statistics_shape)
         sums_floats = batch * heads * query_blocks * 16 * query_columns if first is Gradients.ALL else 0
-        counters = 4 * (self.statistics_floats + sums_floats)
-        self.workspace = Buffer.flat(self.statistics_floats + sums_floats + len(steps))
+        counters = 4 * (statistics_floats + sums_floats)
+        self.workspace = Buffer.flat(statistics_floats + sums_floats + len(steps))
         workspace = structs.Workspace(
             statistics=Address("workspace"),
-            query_sums=Address("workspace", 4 * self.statistics_floats) if sums_floats else None,
+            query_sums=Address("workspace", 4 * statistics_floats) if sums_floats else None,
             statistics_blocks=statistics_blocks,
             query_blocks=query_blocks,
             query_columns=query_columns,
@@ -111,7 +113,7 @@ class Backward:
             q_len=q_len,
             value_dim=out.shape[3],
         )
-        prepare = step_program(structs.PrepareBackward, family, architecture, dtype)
+        prepare = step_program(structs.PrepareBackward, family, architecture, dtype, variant.has_bias)
         self.launches.add(prepare, batch * heads * statistics_blocks, preparing)
 
         for index, (gradients, grid, some_heads) in enumerate(steps):
@@ -165,7 +167,8 @@ class Backward:
         self.launches.run((*own, *results, upstream.grad_out, upstream.grad_lse, *tensors))
 
         if self.sinks_dtype is not None or (self.bias is not None and grad_bias is None):
-            grad_sink, grad_shift = _row_gradients(results, upstream.grad_lse, workspace[: self.statistics_floats])
+            statistics = workspace[: math.prod(self.statistics_shape)].view(self.statistics_shape)
+            grad_sink, grad_shift = _row_gradients(results, upstream.grad_lse, statistics)
             grad_sinks = None if self.sinks_dtype is None else grad_sink.sum((0, 2)).to(self.sinks_dtype)
             grad_bias = grad_shift[..., None] if grad_bias is None else grad_bias
         grad_bias = None if self.bias is None or grad_bias is None else bias_gradient.finish(grad_bias, *self.bias)
@@ -182,6 +185,6 @@ def _row_gradients(results: Results, grad_lse: Tensor | None, statistics: Tensor
     )
     grad_lse = torch.zeros_like(row_max) if grad_lse is None else grad_lse
     sees_a_key = row_max != -torch.inf
-    delta = statistics.view(batch, heads, -1, _STATISTICS, 16)[:, :, :, _DELTA].flatten(2)[..., :q_len]
+    delta = statistics[:, :, :, _DELTA].flatten(2)[..., :q_len]
     grad_sink = torch.where(sink_weight == 0, 0, sink_weight * torch.where(sees_a_key, -delta, grad_lse))
     return grad_sink, torch.where(sees_a_key, grad_lse - grad_sink, 0)

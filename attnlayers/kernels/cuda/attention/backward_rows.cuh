@@ -73,7 +73,9 @@ struct BackwardRows {
     CUTE_UNROLL for (int query = 0; query < kTileQ; query += 32) {
       const RowStatistics& rows = tile.statistics[(query + lane()) % kTileQ / 16];
       has_large_max |= rows.row_max[lane() % 16] != 0;
-      if constexpr (TileScorer::BiasTile::kPresent) has_large_max |= rows.bias_shift[lane() % 16] != 0;
+#if HAS_BIAS
+      has_large_max |= rows.bias_shift[lane() % 16] != 0;
+#endif
     }
     if (row_mask.sees_all(call.visibility.blocks, tile.column + tile_column) && !__any_sync(kWholeWarp, has_large_max))
       pass<false>(tile, weights, grad_scores);
@@ -137,10 +139,12 @@ struct BackwardRows {
         const float2 delta = statistic(tile.statistics, &RowStatistics::delta, i);
         const float2 row_max = kCareful ? statistic(tile.statistics, &RowStatistics::row_max, i) : float2{};
         float2 bias = bias_pair(tile, corner, i);
-        if constexpr (kCareful && TileScorer::BiasTile::kPresent) {
+#if HAS_BIAS
+        if constexpr (kCareful) {
           const float2 taken = statistic(tile.statistics, &RowStatistics::bias_shift, i);
           bias = {bias.x - taken.x, bias.y - taken.y};
         }
+#endif
         float weight[2], grad_score[2];
         CUTE_UNROLL for (int e = 0; e < 2; ++e) {
           auto own = [e](float2 pair) { return e ? pair.y : pair.x; };

@@ -10,7 +10,9 @@ struct Params {
 
 extern "C" __global__ __launch_bounds__(128) void attnlayers_finish_backward(const __grid_constant__ Params p) {
   const Workspace& workspace = p.workspace;
-  const unsigned warp = 4 * blockIdx.x + threadIdx.x / 32, warps_per_block = workspace.query_columns / 32;
+  // Last rows first, since L2 still holds their sums.
+  const unsigned warp = 4 * (gridDim.x - 1 - blockIdx.x) + threadIdx.x / 32,
+                 warps_per_block = workspace.query_columns / 32;
   grid_dependency_wait();
   if (warp >= p.warps) return;
   const int block = warp / warps_per_block, column = warp % warps_per_block * 32;

@@ -104,7 +104,7 @@ class Forward:
         self.launches = Launches(self.device, _NAMES)
         self.launches.add(program, blocks, family.forward_arguments(layout, used, call))
         if splits > 1:
-            merge = step_program(structs.MergeSplits, family, architecture, dtype)
+            merge = step_program(structs.MergeSplits, family, architecture, dtype, used.bias is not None)
             merging = structs.MergeSplits(
                 outputs=outputs,
                 scale=geometry.pending_scale(used),
@@ -114,7 +114,6 @@ class Forward:
                 period=grid.intervals.period,
                 packed_heads=packed_heads,
                 flat_rows=flat_rows,
-                has_bias=used.bias is not None,
             )
             self.launches.add(merge, ceil_div(flat_rows * value_dim, 2 * merge.threads), merging)
 

@@ -5,7 +5,7 @@
 #include "tile_scheduler.cuh"
 #include "scores.cuh"
 
-constexpr bool kKeepsResidual = RESIDUAL;
+constexpr bool kKeepsResidual = RESIDUAL, kSumsRounded = kKeepsResidual && !kDropout;
 
 struct ForwardCall {
   Visibility visibility;
@@ -25,7 +25,7 @@ struct ForwardRows {
   const int first_row;
   const TileScorer scorer;
   const Philox draws;
-  OnlineSoftmax<kKeepsResidual && !kDropout> softmax;
+  OnlineSoftmax<kSumsRounded> softmax;
   // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
   PerRow bias_max;  // over the visible keys so far; 0 stands for any that is moderate
 
@@ -71,8 +71,9 @@ struct ForwardRows {
   template <int N>
   INLINE void store(const float (&output)[N]) const {
     const Outputs& to = call.outputs;
+    const Place place = own_place();
     const float totals[2] = {quad_sum(softmax.row_sum[0]), quad_sum(softmax.row_sum[1])};
-    if (call.scheduler.splits.value > 1) return store_part(output, totals);
+    if (call.scheduler.splits.value > 1) return store_part(output, totals, place);
     float factors[2];
     CUTE_UNROLL for (int half = 0; half < 2; ++half) factors[half] =
         totals[half] == 0 ? 0 : __fdividef(1, totals[half]);
@@ -80,21 +81,30 @@ struct ForwardRows {
       const Intervals& intervals = call.visibility.intervals;
       CUTE_UNROLL for (int half = 0; half < 2; ++half) {
         float sink = minus_infinity();
-        if (exists(half)) sink = to.sink(work.head * intervals.packed_heads + row(half) / intervals.period);
+        if (exists(half)) sink = to.sink(place.head * intervals.packed_heads + row(half) / intervals.period);
         const RowResult result = finish(half, totals[half], sink);
         factors[half] = result.factor;
-        if (records(half)) to.record(flat_row(half), result);
+        if (records(half)) to.record(flat_row(place, half), result);
       }
     }
-    char* const upper_row = to.out.row(work.batch, work.head, row(0));
+    char* const upper_row = to.out.row(place.batch, place.head, row(0));
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
       char* const target = upper_row + 8 * half * to.out.row_stride;
-      if constexpr (kKeepsResidual) store_with_residual(output, half, keep_scaled(factors[half]), totals[half], target);
-      else store_row<Element>(output, half, keep_scaled(factors[half]), target, columns(half));
+      const float factor = keep_scaled(factors[half]);
+      if constexpr (kKeepsResidual) store_with_residual(output, half, factor, totals[half], target, place);
+      else store_row<Element>(output, half, factor, target, columns(half));
     }
   }
 
  private:
+  using Place = TileScheduler::Place;
+
+  // Finding it again frees two registers in the main loop, which `rounded_sum` needs. With planes they stay in use.
+  INLINE Place own_place() const {
+    if constexpr (HOPPER && kSumsRounded && !TileScorer::kStaged) return call.scheduler.locate(work.index);
+    else return {work.batch, work.head, 0, work.split};
+  }
+
   // In 16 bits, a row stops watching its bias once it has seen a moderate one. Float32 has the time to go on.
   static constexpr bool kSettles = kElementBytes == 2;
 
@@ -134,7 +144,8 @@ struct ForwardRows {
 
   // An offset in the values passes whole only through weights that sum to 1 as they were rounded.
   template <int N, class Stored = Element>
-  INLINE void store_with_residual(const float (&output)[N], int half, float factor, float total, char* target) const {
+  INLINE void store_with_residual(const float (&output)[N], int half, float factor, float total, char* target,
+                                  const Place& place) const {
     const float exact_factor = factor * softmax.gain(half, total);
     const uint32_t keep = factor == 0 ? 0 : ~0u;
     auto rounded = [&](int i) { return Stored::pack(output[i] * factor, output[i + 1] * factor) & keep; };
@@ -142,7 +153,7 @@ struct ForwardRows {
       const float2 stored = Stored::unpack(rounded(i));
       return Stored::pack(fmaf(output[i], exact_factor, -stored.x), fmaf(output[i + 1], exact_factor, -stored.y));
     };
-    char* const residual_row = call.outputs.residual.row(work.batch, work.head, row(half));
+    char* const residual_row = call.outputs.residual.row(place.batch, place.head, row(half));
     CUTE_UNROLL for (int first = 0; first < N; first += 16) {
       store_pairs<N>(first, half, target, columns(half), rounded);
       store_pairs<N>(first, half, residual_row, columns(half), residual);
@@ -150,12 +161,12 @@ struct ForwardRows {
   }
 
   template <int N>
-  INLINE void store_part(const float (&output)[N], const float (&totals)[2]) const {
+  INLINE void store_part(const float (&output)[N], const float (&totals)[2], const Place& place) const {
     const Outputs& to = call.outputs;
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
       RowResult result = finish(half, totals[half], minus_infinity());
       result.row_stats.gain = softmax.gain(half, totals[half]);
-      const int64_t part = flat_row(half) * call.scheduler.splits.value + work.split;
+      const int64_t part = flat_row(place, half) * call.scheduler.splits.value + place.split;
       char* const target = reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim);
       store_row<F32>(output, half, keep_scaled(result.factor), target, columns(half));
       if (records(half)) to.partial_stats[part] = result.row_stats;
@@ -167,7 +178,8 @@ struct ForwardRows {
   INLINE bool records(int half) const { return exists(half) && lane() % 4 == 0; }
   INLINE int columns(int half) const { return exists(half) ? call.outputs.value_dim : 0; }
   INLINE float keep_scaled(float factor) const { return kDropout ? factor * call.dropout.keep_scale : factor; }
-  INLINE int64_t flat_row(int half) const {
-    return int64_t(call.scheduler.batch_head(work.batch, work.head)) * call.visibility.intervals.row_count + row(half);
+  INLINE int64_t flat_row(const Place& place, int half) const {
+    const int64_t batch_head = call.scheduler.batch_head(place.batch, place.head);
+    return batch_head * call.visibility.intervals.row_count + row(half);
   }
 };

@@ -4,7 +4,7 @@
 struct Params {
   Outputs outputs;
   float scale;
-  int splits, heads, rows, period, packed_heads, flat_rows, has_bias;
+  int splits, heads, rows, period, packed_heads, flat_rows;
 };
 
 extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const __grid_constant__ Params p) {
@@ -17,8 +17,8 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
   const SoftmaxStats* parts = to.partial_stats + flat_row * p.splits;
   const float* partials = to.partial_outputs + flat_row * p.splits * to.value_dim + 2 * pair;
 
-  float bias_shift = p.has_bias ? minus_infinity() : 0;
-  for (int split = 0; p.has_bias && split < p.splits; ++split)
+  float bias_shift = HAS_BIAS ? minus_infinity() : 0;
+  for (int split = 0; HAS_BIAS && split < p.splits; ++split)
     if (parts[split].row_max != minus_infinity()) bias_shift = fmaxf(bias_shift, parts[split].bias_shift);
   if (bias_shift == minus_infinity()) bias_shift = 0;
 
@@ -34,7 +34,7 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
       const bool exists = first + i < p.splits;
       stats[i] = exists ? parts[first + i] : SoftmaxStats{minus_infinity()};
       values[i] = exists ? *reinterpret_cast<const float2*>(partials + (first + i) * to.value_dim) : float2{};
-      stats[i].row_max += stats[i].bias_shift - bias_shift;
+      if (HAS_BIAS) stats[i].row_max += stats[i].bias_shift - bias_shift;
       top = fmaxf(top, stats[i].row_max);
     }
     auto exponent = [&](float from) { return (from - (top == minus_infinity() ? 0 : top)) * p.scale * kLog2E; };

@@ -17,9 +17,17 @@ struct alignas(16) Piece {
   Pair pairs[16 / sizeof(Pair)];
 };
 
+// It should push nothing out of L2.
+INLINE Piece read_once(const Piece* source) {
+  const uint4 words = __ldcs(reinterpret_cast<const uint4*>(source));
+  return reinterpret_cast<const Piece&>(words);
+}
+
 extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(const __grid_constant__ Params p) {
   const Workspace& workspace = p.workspace;
-  const int batch_head = blockIdx.x / workspace.statistics_blocks, block = blockIdx.x % workspace.statistics_blocks;
+  // Last rows first: L2 still holds what was written last, and will hold the first sums when the main kernel starts.
+  const unsigned index = gridDim.x - 1 - blockIdx.x;
+  const int batch_head = index / workspace.statistics_blocks, block = index % workspace.statistics_blocks;
   const int batch = batch_head / p.heads, head = batch_head % p.heads;
   const int slot = threadIdx.x / 8, row = 16 * block + slot;
   const int64_t flat_row = int64_t(batch_head) * p.q_len + row;
@@ -40,7 +48,8 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(co
     const Piece* grad_out = reinterpret_cast<const Piece*>(p.grad_out.row(batch, head, row));
     const Piece* residual = reinterpret_cast<const Piece*>(p.residual.row(batch, head, row));
     for (int i = threadIdx.x % 8; i < p.value_dim * kElementBytes / 16; i += 8) {
-      const Piece first = out[i], second = grad_out[i], rest = kElementBytes == 2 ? residual[i] : Piece{};
+      const Piece first = read_once(out + i), second = grad_out[i];
+      const Piece rest = kElementBytes == 2 ? read_once(residual + i) : Piece{};
       CUTE_UNROLL for (int n = 0; n < 16 / sizeof(Pair); ++n) {
         const float2 a = Element::unpack(first.pairs[n]), b = Element::unpack(second.pairs[n]);
         const float2 r = Element::unpack(rest.pairs[n]);
@@ -52,8 +61,10 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(co
   delta += __shfl_xor_sync(kWholeWarp, delta, 4);
   if (threadIdx.x % 8) return;
 
-  RowStatistics& statistics = workspace.statistics[blockIdx.x];
+  RowStatistics& statistics = workspace.statistics[index];
+#if HAS_BIAS
   statistics.bias_shift[slot] = row_stats.bias_shift;
+#endif
   if (row_stats.row_max == minus_infinity()) {
     statistics.shift[slot] = -minus_infinity(), statistics.delta[slot] = statistics.row_max[slot] = 0;
     return;

@@ -35,6 +35,7 @@ def _kernel(
     macros: Macros = {
         "HEAD_DIM": variant.head_dim,
         "VALUE_DIM": variant.value_dim,
+        "HAS_BIAS": int(variant.has_bias),
         "BIAS_ELEMENT": ELEMENTS[variant.bias_dtype],
         "BIAS_VARIES": variant.bias.value,
         "MASK_VARIES": variant.mask.value,
@@ -69,6 +70,7 @@ def _kernel(
 def forward_kernel(family: Family, variant: Variant, size: SizeClass, saves: bool = False) -> Kernel:
     """`saves` says that a backward pass may follow."""
     has_residual = saves and variant.dtype.itemsize == 2
+    variant = variant._replace(keeps_residual=has_residual)
     layout, detail = family.forward_layout(variant, size), f"{size.value} sizes" + " in training" * has_residual
     return _kernel(
         family, "forward", family.forward_params, variant, layout, detail, OWNS_KEYS=0, RESIDUAL=int(has_residual)
@@ -100,8 +102,18 @@ def backward_launches(dtype: torch.dtype, deterministic: bool) -> tuple[Gradient
 
 
 @functools.cache
-def step_program(params: type, family: Family, architecture: int, dtype: torch.dtype) -> Program:
+def step_program(
+    params: type, family: Family, architecture: int, dtype: torch.dtype, has_bias: bool = False
+) -> Program:
     """The small kernel that takes these `params`."""
     name = _STEPS[params]
     source, label = Path(__file__).with_name(f"{name}.cu"), f"the {family.label(architecture)} {name} step for {dtype}"
-    return make_program(source, name, params, family.target(architecture), dtype, label, {})
+    return make_program(
+        source,
+        name,
+        params,
+        family.target(architecture),
+        dtype,
+        label + " with a bias" * has_bias,
+        {"HAS_BIAS": int(has_bias)},
+    )

@@ -41,8 +41,8 @@ struct OnlineSoftmax {
   static constexpr float kSlack = 8;
 
   float row_max[2] = {minus_infinity(), minus_infinity()};
-  float row_sum[2] = {0, 0};  // of this thread's columns
-  PerRow rounded_sum = {0};   // of the columns of a pair of lanes
+  float row_sum[2] = {0, 0};     // of this thread's columns
+  Fragment<8> rounded_sum = {};  // the product of the weights with ones, which the kernel adds up beside that with V
   float correction[2];
   // For the whole warp: whether the last tile moved a maximum, and whether one is large.
   bool has_moved = false, is_far = false;
@@ -67,7 +67,6 @@ struct OnlineSoftmax {
       row_max[half] = follows ? top[half] : row_max[half];
       row_sum[half] *= correction[half];
     }
-    rounded_sum.own *= PerRow::pick(correction[0], correction[1]);
     const float farthest = fmaxf(fabsf(finite_max(0)), fabsf(finite_max(1)));
     is_far = __any_sync(kWholeWarp, farthest * to_exponent > kLargestFusedShift);
   }
@@ -89,31 +88,18 @@ struct OnlineSoftmax {
     }
   }
 
-  // Takes the weights of the last tile, as the product with V gets them.
-  template <int N>
-  INLINE void add_rounded(const Pair (&weights)[N]) {
-    if constexpr (kSumsRounded) {
-      float sums[2] = {};
-      CUTE_UNROLL for (int n = 0; n < N; ++n) {
-        const float2 pair = Element::unpack(weights[n]);
-        sums[n % 2] += pair.x + pair.y;
-      }
-      rounded_sum.own +=
-          PerRow::pick(sums[0], sums[1]) + __shfl_xor_sync(kWholeWarp, PerRow::pick(sums[1], sums[0]), 1);
-    }
-  }
-
-  // The row's `total`, over the sum of its rounded weights. The whole warp must call it.
+  // The row's `total`, over the sum of its weights as the product with V took them. For the whole warp.
   INLINE float gain(int half, float total) const {
     if constexpr (!kSumsRounded) return 1;
-    const PerRow rounded_total = {rounded_sum.own + __shfl_xor_sync(kWholeWarp, rounded_sum.own, 2)};
-    return __fdividef(total, fmaxf(rounded_total.of(half), 0.5f));  // a row that sees a key has a weight of 1 or more
+    const float rounded = PerRow{PerRow::pick(rounded_sum[0], rounded_sum[2])}.of(half);
+    return __fdividef(total, fmaxf(rounded, 0.5f));  // it is 0, or at least 1
   }
 
   // Brings the output of the earlier tiles to the maxima that the last one left.
   template <int N>
-  INLINE void rescale(float (&output)[N]) const {
+  INLINE void rescale(float (&output)[N]) {
     if (has_moved) {
+      if constexpr (kSumsRounded) rounded_sum[0] *= correction[0], rounded_sum[2] *= correction[1];
       CUTE_UNROLL for (int i = 0; i < N; ++i) output[i] *= correction[half_of(i)];
     }
   }

@@ -143,7 +143,6 @@ class MergeSplits(NamedTuple):
     period: int
     packed_heads: int
     flat_rows: int
-    has_bias: int
 
 
 class PrepareBackward(NamedTuple):

@@ -58,6 +58,7 @@ struct alignas(16) WorkTile {
   int steps;  // column tiles to visit, or kNoMoreWork
   int first;  // the first column; with a list, the first tile's place among the listed ones
   int key_head, split, tiles_per_block;
+  int index;  // the scheduler's
   Sample real;
   const int* list;
 
@@ -90,7 +91,7 @@ struct WorkTileInfo {
     WorkTile<kTileColumns> next = {batch, head};
     next.row = kTileRows * row_tile(visibility.blocks, batch, head, rank, scheduler.row_tiles);
     next.key_head = scheduler.heads_per_key_head.divide(head).quotient;
-    next.split = split;
+    next.split = split, next.index = index;
     next.real = intervals.sample(batch);
 
     Range seen = {intervals.column_count, 0};

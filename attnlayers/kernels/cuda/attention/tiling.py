@@ -70,5 +70,10 @@ def work_info_bytes(rows: int) -> int:
     return 64 + 8 * rows
 
 
-def statistics_bytes(tiling: Tiling) -> int:
-    return 16 * tiling.tile_q
+def statistics_per_row(variant: Variant) -> int:
+    """As in `RowStatistics`."""
+    return 3 + variant.has_bias
+
+
+def statistics_bytes(variant: Variant, tiling: Tiling) -> int:
+    return 4 * statistics_per_row(variant) * tiling.tile_q

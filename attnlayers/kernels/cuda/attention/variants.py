@@ -57,6 +57,7 @@ class Variant(NamedTuple):
     transform: str = _SCALE_ONLY  # of the scores
     dropout: bool = False
     sparse: bool = False
+    keeps_residual: bool = False  # of the output, for a backward pass in 16 bits
 
     @property
     def shared_limit(self) -> int:
@@ -67,8 +68,12 @@ class Variant(NamedTuple):
         return self.transform != _SCALE_ONLY
 
     @property
+    def has_bias(self) -> bool:
+        return self.bias is not Varies.ABSENT
+
+    @property
     def has_planes(self) -> bool:
-        return self.bias is not Varies.ABSENT or self.mask is not Varies.ABSENT
+        return self.has_bias or self.mask is not Varies.ABSENT
 
     @property
     def is_plain(self) -> bool:
@@ -92,7 +97,7 @@ class Variant(NamedTuple):
             return str(value).rpartition(".")[2].lower().replace("_", " ")
 
         parts = [words(self.dtype), f"head dims {self.head_dim}/{self.value_dim}"]
-        if self.bias is not Varies.ABSENT:
+        if self.has_bias:
             parts.append(f"{words(self.bias_dtype)} bias {words(self.bias)}")
         if self.mask is not Varies.ABSENT:
             parts.append(f"dense mask {words(self.mask)}")

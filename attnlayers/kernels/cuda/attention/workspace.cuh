@@ -7,7 +7,9 @@ struct alignas(16) RowStatistics {
   float shift[16];  // +inf for a row that sees no key
   float delta[16];
   float row_max[16];  // 0, unless the row's is too large to fold into the shift
+#if HAS_BIAS
   float bias_shift[16];
+#endif
 };
 
 struct Workspace {

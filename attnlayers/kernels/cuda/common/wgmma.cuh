@@ -34,14 +34,20 @@ INLINE void issue_product(Sum (&result)[N], Left left, Right right, bool accumul
   pin(result);
 }
 
-// result += left · right, with `left` in registers.
 template <class Mma, int N, int M, class Right>
-INLINE void issue_accumulate(float (&result)[N], uint32_t (&left)[M], Right right) {
+INLINE void accumulate(float (&result)[N], uint32_t (&left)[M], Right right) {
+  CUTE_UNROLL for (int i = 0; i < M; i += 4) wgmma<Mma>(result, cute::make_int_sequence<N>{}, true, left[i],
+                                                        left[i + 1], left[i + 2], left[i + 3], right(4 * i));
+}
+
+// result += left · right, with `left` in registers. `more` may `accumulate` further products in the same batch.
+template <class Mma, int N, int M, class Right, class... More>
+INLINE void issue_accumulate(float (&result)[N], uint32_t (&left)[M], Right right, More... more) {
   pin(left);
   pin(result);
   cute::warpgroup_arrive();
-  CUTE_UNROLL for (int i = 0; i < M; i += 4) wgmma<Mma>(result, cute::make_int_sequence<N>{}, true, left[i],
-                                                        left[i + 1], left[i + 2], left[i + 3], right(4 * i));
+  accumulate<Mma>(result, left, right);
+  (more(), ...);
   cute::warpgroup_commit_batch();
   pin(result);
 }

@@ -10,6 +10,7 @@ constexpr bool kOverlaps = OVERLAPS;
 
 using ScoreMma = WGMMA(TILE_K, ELEMENT, SS)<gmma::Major::K, gmma::Major::K>;
 using OutputMma = WGMMA(VALUE_DIM, ELEMENT, RS)<gmma::Major::K, gmma::Major::MN>;
+using SumMma = WGMMA(8, ELEMENT, RS)<gmma::Major::K, gmma::Major::K>;
 using Rows = ForwardRows<kTileQ, kTileK>;
 using Work = WorkTile<kTileK>;
 
@@ -22,12 +23,17 @@ struct Shared {
   Tile<kTileQ, HEAD_DIM, HEAD_SLAB> queries[OWNED_STAGES];
   Tile<kTileK, HEAD_DIM, HEAD_SLAB> keys[STAGES];
   Tile<kTileK, VALUE_DIM, VALUE_SLAB> values[STAGES];
+  alignas(16) uint32_t ones[kSumsRounded ? 32 : 1];
   WorkQueue<kTileQ, kTileK> queue;
   Pipeline<OWNED_STAGES> query_pipeline;
   Pipeline<STAGES> key_pipeline, value_pipeline;
   Barrier padded_values_landed;
 
   INLINE void init() {
+    if constexpr (kSumsRounded) {
+      for (uint32_t& pair : ones) pair = Element::pack(1, 1);
+      cutlass::arch::fence_view_async_shared();
+    }
     queue.init();
     query_pipeline.init(1, kConsumerWarps);
     key_pipeline.init(1, kConsumerWarps);
@@ -109,9 +115,8 @@ struct Consumer {
       rows.softmax.rescale(output);
       exponentiate(scores, rows, key);
       pack_operand(scores, weights);
-      issue_output(output, weights, turn);
-      rows.softmax.add_rounded(weights);
-      await_output(output, weights, turn);
+      issue_output(rows, output, weights, turn);
+      await_output(rows, output, weights, turn);
     }
   }
 
@@ -133,14 +138,13 @@ struct Consumer {
       ping_pong.await(PingPongOn::kMma);
       issue_scores(scores);
       shared.value_pipeline.consumer_wait(turn - 1);
-      issue_output(output, weights, turn - 1);
+      issue_output(rows, output, weights, turn - 1);
       ping_pong.pass(PingPongOn::kMma);
-      rows.softmax.add_rounded(weights);
       cute::warpgroup_wait<1>();
       update_max(scores, rows, row_mask, key, step == work.steps - 1);
       if constexpr (kPingPongOn == PingPongOn::kExp) {
         // P·V is short here. Once it is over, the weights can be packed between the exponentials.
-        await_output(output, weights, turn - 1);
+        await_output(rows, output, weights, turn - 1);
         rows.softmax.rescale(output);
         exponentiate(scores, rows, key);
         pack_operand(scores, weights);
@@ -149,15 +153,14 @@ struct Consumer {
         // This wait returns at once. It stops ptxas from sinking the exponentials below the wait for P·V.
         pin(scores);
         shared.value_pipeline.consumer_wait(turn - 1);
-        await_output(output, weights, turn - 1);
+        await_output(rows, output, weights, turn - 1);
         pack_operand(scores, weights);
         rows.softmax.rescale(output);
       }
     }
     shared.value_pipeline.consumer_wait(turn - 1);
-    issue_output(output, weights, turn - 1);
-    rows.softmax.add_rounded(weights);
-    await_output(output, weights, turn - 1);
+    issue_output(rows, output, weights, turn - 1);
+    await_output(rows, output, weights, turn - 1);
   }
 
   INLINE void issue_scores(Scores& scores) {
@@ -183,14 +186,26 @@ struct Consumer {
     });
   }
 
-  INLINE void issue_output(Output& output, Weights& weights, unsigned of_turn) {
-    issue_accumulate<OutputMma>(output, weights, shared.values[shared.value_pipeline.slot(of_turn)].summed_over_rows());
+  INLINE void issue_output(Rows& rows, Output& output, Weights& weights, unsigned of_turn) {
+    const auto values = shared.values[shared.value_pipeline.slot(of_turn)].summed_over_rows();
+    if constexpr (kSumsRounded) {
+      // With no strides in its descriptor, one core matrix stands for the whole operand.
+      const uint64_t ones = cute::cast_smem_ptr_to_uint(shared.ones) / 16;
+      pin(rows.softmax.rounded_sum);
+      issue_accumulate<OutputMma>(output, weights, values, [&] {
+        accumulate<SumMma>(rows.softmax.rounded_sum, weights, [ones](int) { return ones; });
+      });
+      pin(rows.softmax.rounded_sum);
+    } else {
+      issue_accumulate<OutputMma>(output, weights, values);
+    }
   }
 
-  INLINE void await_output(Output& output, Weights& weights, unsigned of_turn) {
+  INLINE void await_output(Rows& rows, Output& output, Weights& weights, unsigned of_turn) {
     cute::warpgroup_wait<0>();
     pin(output);
     pin(weights);
+    if constexpr (kSumsRounded) pin(rows.softmax.rounded_sum);
     shared.value_pipeline.consumer_release(of_turn);
   }
 };

@@ -7,6 +7,7 @@ from ..variants import SizeClass, Variant
 # CUTLASS keeps the other instruction widths in a header that takes longer to parse.
 _COMMON_WIDTHS = {16, 32, 64, 96, 128, 192, 256}
 _BARRIER_BYTES = 256
+_ONES_BYTES = 128
 _NO_PING_PONG, _ON_MMA, _ON_EXP = range(3)  # as `PingPongOn` in ping_pong.cuh
 
 
@@ -47,7 +48,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
         variant,
         tiling,
         tiling.tile_q,
-        queries + streamed,
+        queries + streamed + _ONES_BYTES,
         {tiling.tile_k, variant.value_dim},
         HEAD_SLAB=_slab(head_dim),
         VALUE_SLAB=_slab(value_dim),
@@ -80,7 +81,7 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     widest = 128 if variant.value_dim <= 128 else 96 if variant.value_dim <= 192 else 80 if variant.is_plain else 64
     if variant.head_dim > 128 and variant.has_planes:
         widest = min(widest, 96)  # a longer product needs more descriptors, in registers that the planes want
-    if consumers == 4 and variant.value_dim > 32:
+    if consumers == 4 and (variant.value_dim > 32 or variant.keeps_residual):
         widest = 64  # each has only 112 registers
     if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
         widest = 64  # memory is the limit, and smaller tiles start the products sooner
@@ -98,7 +99,7 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
     key_columns = dim // 2 if shares_keys else dim
     query_columns = dim if tiling.tile_q == 128 else dim // 2
     owned = 2 * tiling.owned_stages * _tile_bytes(tiling.tile_k, dim)
-    streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(tiling))
+    streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(variant, tiling))
     posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
     return _layout(
         variant,

@@ -54,7 +54,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     (pack_operand(scores[M], weights[M]), ...);
     (rows[M].softmax.rescale(output[M]), ...);
     add_times(output, weights, shared.values);
-    (rows[M].softmax.add_rounded(weights[M]), ...);
+    if constexpr (kSumsRounded) (add_row_sums(rows[M].softmax.rounded_sum, weights[M]), ...);
   }
   (rows[M].store(output[M]), ...);
 }

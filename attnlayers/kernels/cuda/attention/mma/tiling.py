@@ -52,7 +52,7 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
     owned, streamed = (
         (tiling.tile_q, tiling.tile_k) if gradients is Gradients.QUERIES else (tiling.tile_k, tiling.tile_q)
     )
-    stage = 2 * _tile_bytes(variant, streamed, dim) + statistics_bytes(tiling) + planes_bytes(variant, tiling)
+    stage = 2 * _tile_bytes(variant, streamed, dim) + statistics_bytes(variant, tiling) + planes_bytes(variant, tiling)
     is_paired = 16 * tiling.warps > owned
     posted_rows = (owned if is_paired or gradients is Gradients.ALL else 1) + (owned if is_paired else 1)
     total = 2 * _tile_bytes(variant, owned, dim) + tiling.stages * stage + work_info_bytes(owned)
