@@ -201,7 +201,9 @@ def test_tensor_parallel_in_a_2d_mesh(_, other):
 @on_every_rank(sizes=[2])
 def test_fsdp_from_the_meta_device_in_mixed_precision(mesh):
     model, x = llama(), tokens()
-    sharded = shard_blocks(llama(device="meta"), mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    # In narrower dtypes FSDP asks gloo for the mean, and that of torch 2.8 gives the sum.
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float64)
+    sharded = shard_blocks(llama(device="meta"), mesh, mp_policy=policy)
     sharded.to_empty(device="cpu").load_state_dict(
         {
             name: distribute_tensor(model.get_parameter(name).data, mesh, p.placements)
@@ -410,5 +412,5 @@ def test_tensor_parallel_refuses_by_name_and_changes_nothing(mesh):
         with pytest.raises(UnsupportedError, match=reason):
             split(model, mesh)
         assert not any(isinstance(parameter, DTensor) for parameter in model.good.parameters())
-    with pytest.raises(ValueError, match="1-D mesh"):
+    with pytest.raises(ValueError, match=r"1-D mesh|1D DeviceMesh"):  # torch 2.8 refuses it first
         split(model.good, init_device_mesh("cpu", (2, 2)))

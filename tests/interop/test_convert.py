@@ -206,7 +206,11 @@ class OwnForward(nn.MultiheadAttention):
     [
         (lambda: OwnForward(8, 2), r"odd \(OwnForward\): its forward"),
         (lambda: nn.MultiheadAttention(8, 2, dropout=1.0), r"odd \(MultiheadAttention\): its dropout"),
-        (lambda: torch.jit.script(nn.MultiheadAttention(8, 2)), r"odd .*TorchScript"),
+        pytest.param(
+            lambda: torch.jit.script(nn.MultiheadAttention(8, 2)),
+            r"odd .*TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch makes no TorchScript"),
+        ),
     ],
 )
 def test_a_refusal_names_the_module_and_changes_nothing(make, message):
