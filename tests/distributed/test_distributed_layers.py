@@ -214,7 +214,7 @@ def test_fsdp_from_the_meta_device_in_mixed_precision(mesh):
     out.sum().backward(), expected.sum().backward()
     assert torch.equal(out, expected)
     for ours, theirs in zip(sharded.parameters(), model.parameters(), strict=True):
-        assert torch.equal(whole(ours.grad), theirs.grad.float())
+        assert torch.equal(whole(ours.grad).bfloat16(), theirs.grad)  # torch 2.16 leaves a norm's unrounded
 
 
 @on_every_rank(sizes=[2])
