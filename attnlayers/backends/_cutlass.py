@@ -1,6 +1,7 @@
 """Our fused CUDA kernels."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Sequence
 
@@ -96,7 +97,7 @@ class _CutlassPlan(KernelPlan):
 
     def sized_for(self, call: AttentionCall, tensors: Sequence[Tensor | None]) -> SizedPlan | None:
         operands = self.operands(call)
-        is_cast = any(used is not given for used, given in zip(operands, tensors, strict=False))
+        is_cast = any(map(operator.is_not, operands, tensors))
         return None if is_cast else SizedPlan(self, operands, call.return_lse, call.requires_grad)
 
     def refusals(self, call: AttentionCall) -> list[str]:

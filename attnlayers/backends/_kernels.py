@@ -11,7 +11,7 @@ from .._torch_private import bare_apply, is_profiling, is_watched
 from ..kernels.operands import TENSORS, BackwardPass, ForwardPass, InputGradients, Operands, Results, Upstream
 from ._base import AttentionCall
 from ._plans import CACHE, Outputs, Plan, Planner, keep
-from ._spec import layouts_of
+from ._spec import layouts_of, placements_of
 
 BY_NAME: dict[str, "Kernels"] = {}
 
@@ -64,6 +64,14 @@ class KernelPlan(Plan):
         key = (self, layouts, operands[TENSORS:], return_lse, saves)
         return CACHE.get(key) or keep(key, SizedPlan(self, operands, return_lse, saves))
 
+    def sized_backward(self, operands: Operands, results: Results, upstream: Upstream) -> BackwardPass:
+        """For the operator, which cannot tell which sized plan ran forward."""
+        layouts = layouts_of((*operands[:TENSORS], results.out, *upstream[:2]))
+        if layouts is None:
+            return self.backward_pass(operands, results, upstream)
+        key = (self, layouts, operands[TENSORS:], upstream[2:], torch.are_deterministic_algorithms_enabled())
+        return CACHE.get(key) or keep(key, self.backward_pass(operands, results, upstream))
+
     def run(self, call: AttentionCall) -> Outputs:
         operands, return_lse = self.operands(call), call.return_lse
         if is_watched() or layouts_of(operands[:TENSORS]) is None:
@@ -91,16 +99,15 @@ class SizedPlan:
             results = self.forward(tensors)
         return results[:2] if self.return_lse else results.out
 
-
-def kept_backward_pass(
-    plan: KernelPlan, tensors: Sequence[Any], scalars: tuple[Any, ...], results: Results, upstream: Upstream
-) -> BackwardPass | None:
-    """None if a tensor is more than its memory."""
-    # A hook on saved tensors may have changed their layouts since the forward pass.
-    if (layouts := layouts_of((*tensors, results.out, upstream.grad_out, upstream.grad_lse))) is None:
-        return None
-    key = (plan, layouts, scalars, upstream[2:], torch.are_deterministic_algorithms_enabled())
-    return CACHE.get(key) or keep(key, plan.backward_pass(Operands.of(tensors, scalars), results, upstream))
+    def backward(self, tensors: list[Any], results: Results, upstream: Upstream) -> InputGradients | None:
+        """On the tensors that `forward` took and gave. None if one is now more than its memory."""
+        given, kept = layouts_of(upstream[:2]), placements_of((*tensors, results.out))
+        if given is None or kept is None:
+            return None
+        key = (self, given, kept, upstream[2:], torch.are_deterministic_algorithms_enabled())
+        if (run := CACHE.get(key)) is None:
+            run = keep(key, self.plan.backward_pass(Operands.of(tensors, self.scalars), results, upstream))
+        return run(tensors, results, upstream)
 
 
 def save_for_backward(ctx: Any, kernels: Kernels, tensors: Sequence[Any], results: Results) -> None:
@@ -109,22 +116,21 @@ def save_for_backward(ctx: Any, kernels: Kernels, tensors: Sequence[Any], result
     ctx.set_materialize_grads(False)
 
 
-def input_gradients(
-    ctx: Any, name: str, plan: KernelPlan | None, scalars: tuple[Any, ...], wanted: Sequence[bool], *given: Any
-) -> list[Tensor | None]:
-    """One for each of `wanted`, from those `given` for the output and the LSE. With no plan, by the operator."""
+def restored(ctx: Any, wanted: Sequence[bool], grad_out: Any, grad_lse: Any) -> tuple[list[Any], Results, Upstream]:
+    """The arguments of a backward pass. `wanted` says which operands need a gradient."""
     *tensors, out, saved, seed = ctx.saved_tensors
-    grad_out, grad_lse = given
     if grad_out is None:
         grad_out = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
-    results, upstream = Results(out, None, saved, seed), Upstream(grad_out, grad_lse, wanted[3], wanted[4])
-    is_direct = plan is not None and not torch.is_grad_enabled() and not is_watched()
-    if is_direct and (backward := kept_backward_pass(plan, tensors, scalars, results, upstream)):  # type: ignore[arg-type]
-        gradients = backward(tensors, results, upstream)
-    else:
-        operands = Operands.of(tensors, scalars).flattened()
-        gradients = torch.ops.attnlayers._attention_backward.default(name, out, saved, seed, *upstream, *operands)
-    return [gradients[at] if is_wanted else None for at, is_wanted in enumerate(wanted)]
+    return tensors, Results(out, None, saved, seed), Upstream(grad_out, grad_lse, wanted[3], wanted[4])
+
+
+def gradients_by_operator(
+    name: str, operands: Operands, results: Results, upstream: Upstream, wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """One for each of `wanted`."""
+    out, _, saved, seed = results
+    found = torch.ops.attnlayers._attention_backward.default(name, out, saved, seed, *upstream, *operands.flattened())
+    return tuple(found[at] if is_wanted else None for at, is_wanted in enumerate(wanted))
 
 
 class _Attention(torch.autograd.Function):
@@ -139,8 +145,12 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        plan, scalars = ctx.sized.plan, ctx.sized.scalars
-        return tuple(input_gradients(ctx, plan.kernels.name, plan, scalars, ctx.needs_input_grad, grad_out, grad_lse))
+        sized, wanted = ctx.sized, ctx.needs_input_grad
+        tensors, results, upstream = restored(ctx, wanted, grad_out, grad_lse)
+        if not torch.is_grad_enabled() and not is_watched() and (found := sized.backward(tensors, results, upstream)):
+            return *found, None, None
+        operands = Operands.of(tensors, sized.scalars)
+        return gradients_by_operator(sized.plan.kernels.name, operands, results, upstream, wanted)
 
 
 _apply = bare_apply(_Attention)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.operands import DIFFERENTIABLE, SCHEMA, TENSORS, Operands, Results, Upstream
 from ._base import UnsupportedError
-from ._kernels import BY_NAME, KernelPlan, input_gradients, kept_backward_pass, save_for_backward
+from ._kernels import BY_NAME, KernelPlan, gradients_by_operator, restored, save_for_backward
 from ._plans import plan_of
 from ._spec import Spec
 
@@ -57,9 +57,9 @@ def _define_forward(operator: str, saves: bool, *tags: torch.Tag) -> Any:
 
 def _real_backward(name: str, out: Tensor, saved: Tensor, seed: Tensor, *others: Any) -> tuple[Tensor, ...]:
     upstream, operands = Upstream._make(others[:4]), Operands.unflattened(others[4:])
-    plan, tensors, results = _plan(name, operands), operands[:TENSORS], Results(out, None, saved, seed)
-    backward = kept_backward_pass(plan, tensors, operands[TENSORS:], results, upstream)
-    return _filled(saved, (backward or plan.backward_pass(operands, results, upstream))(tensors, results, upstream))
+    results = Results(out, None, saved, seed)
+    backward = _plan(name, operands).sized_backward(operands, results, upstream)
+    return _filled(saved, backward(operands[:TENSORS], results, upstream))
 
 
 def _fake_backward(name: str, out: Tensor, saved: Tensor, seed: Tensor, *others: Any) -> tuple[Tensor, ...]:
@@ -78,8 +78,10 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _differentiate_operator(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
-    given, wanted = (grad_out, grad_lse if ctx.return_lse else None), ctx.needs_input_grad[3:]
-    return None, None, None, *input_gradients(ctx, ctx.kernels_name, None, ctx.scalars, wanted, *given)
+    wanted = ctx.needs_input_grad[3:]
+    tensors, results, upstream = restored(ctx, wanted, grad_out, grad_lse if ctx.return_lse else None)
+    operands = Operands.of(tensors, ctx.scalars)
+    return None, None, None, *gradients_by_operator(ctx.kernels_name, operands, results, upstream, wanted)
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:

@@ -68,6 +68,20 @@ def layouts_of(tensors: Iterable[Any]) -> tuple[Any, ...] | None:
     return tuple(layouts)
 
 
+def placements_of(tensors: Iterable[Any]) -> tuple[Any, ...] | None:
+    """Likewise, what a hook on saved tensors may change. It is quicker, for tensors whose shapes are known."""
+    placements: list[Any] = []
+    try:
+        for t in tensors:
+            if t is not None:
+                if type(t) not in _PLAIN or not (address := t.data_ptr()):
+                    return None
+                placements += t.stride(), t.dtype, t.is_cpu, address % 16
+    except RuntimeError:
+        return None
+    return tuple(placements)
+
+
 def signature_of(tensors: tuple[Any, ...], mask: LoweredMask, options: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """All that the checks, the spec and the launches read of an unchecked call; None if they may read more."""
     if is_watched() or (layouts := layouts_of(tensors)) is None:

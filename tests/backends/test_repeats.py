@@ -156,3 +156,20 @@ def test_a_graph_of_brief_training_captures_our_kernels():
     graph.replay()
     assert "_Attention" in out.grad_fn.name()
     torch.testing.assert_close(captured, eager, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["cutlass", "cutlass_mma"])
+def test_a_hook_may_give_saved_tensors_back_in_another_layout(backend):
+    arguments = with_gradients(fresh(q_len=70) | {"bias": torch.randn(2, 4, 70, 1300, device="cuda")})
+
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    def gradients(relayout):
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: relayout(t) if t.dim() == 4 else t):
+            out = attention(**arguments, backend=backend)
+        return torch.autograd.grad(out, list(arguments.values()), torch.ones_like(out))
+
+    expected = gradients(torch.clone)
+    for relayout in (shifted, lambda t: t.mT.contiguous().mT, lambda t: t.transpose(1, 2).contiguous().transpose(1, 2)):
+        torch.testing.assert_close(gradients(relayout), expected, atol=1e-2, rtol=1e-2)

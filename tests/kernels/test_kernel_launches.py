@@ -22,6 +22,9 @@ from attnlayers.kernels.cuda.attention import backward, forward, geometry, passe
 from attnlayers.kernels.cuda.jit import launch
 from attnlayers.kernels.cuda.jit.structs import Pointer, TensorMap, layout_of
 
+bindings = pytest.importorskip("cuda.bindings.driver")
+STREAM = 0x7F00_0000_1000
+
 
 class Driver:
     """Reads each launch's struct from the memory that the real one would read."""
@@ -36,24 +39,27 @@ class Driver:
     def check(self, status):
         assert status == 0
 
-    def entry_point(self, name, *types):
+    def entry_point(self, name):
         return getattr(self, name)
 
     def cuTensorMapEncodeTiled(self, descriptor, kind, rank, address, sizes, strides, *others):
-        assert descriptor.value % 64 == 0 and all(stride % 16 == 0 for stride in strides)
-        return self.cuTensorMapReplaceAddress(descriptor, address.value)
+        assert descriptor.value % 64 == 0 and all(stride % 16 == 0 for stride in struct.unpack("3Q", strides))
+        return self.cuTensorMapReplaceAddress(descriptor, address)
 
     def cuTensorMapReplaceAddress(self, descriptor, address):
-        assert address % 16 == 0
-        ctypes.c_uint64.from_address(descriptor.value).value = address
+        assert address.value % 16 == 0
+        ctypes.c_uint64.from_address(descriptor.value).value = address.value
         return 0
 
     def cuLaunchKernelEx(self, config, function, arguments, extra):
         program = self.programs[function.value - 1]
         layout = layout_of(program.params)
-        packed = ctypes.string_at(arguments._obj.value, layout.size)
+        packed = ctypes.string_at(ctypes.c_uint64.from_address(arguments.value).value, layout.size)
         places = [field for field in layout.fields if field.kind in (Pointer, TensorMap)]
-        assert config._obj.grid[0] > 0 and config._obj.block[0] == program.threads
+        config = bindings.CUlaunchConfig(_ptr=config.value)
+        assert config.gridDimX > 0 and (config.blockDimX, config.blockDimY) == (program.threads, 1)
+        assert (config.sharedMemBytes, int(config.hStream)) == (program.shared_bytes, STREAM)
+        assert config.numAttrs == program.uses_pdl
         self.launches.append((program.entry, {f.path: struct.unpack_from("Q", packed, f.offset)[0] for f in places}))
         return 0
 
@@ -63,7 +69,8 @@ def driver(monkeypatch):
     driver, card = Driver(), SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20)
     monkeypatch.setitem(sys.modules, f"{jit.__name__}.driver", driver)
     monkeypatch.setattr(jit, "driver", driver, raising=False)
-    monkeypatch.setattr(launch, "current_raw_stream", lambda device: 0)
+    monkeypatch.setattr(launch, "current_raw_stream", lambda device: STREAM)
+    monkeypatch.setattr(launch, "_device", launch._Device)
     monkeypatch.setattr(_cutlass.Cutlass, "unavailable", lambda self, device: [])
     for module in (_cutlass, passes):
         monkeypatch.setattr(module, "architecture_of", lambda device: 90)

@@ -71,8 +71,8 @@ def test_fields_are_packed_as_c_lays_them_out():
         _fields_ = (("first", ctypes.c_int), ("inner", CInner), ("after", ctypes.c_float), ("pointer", ctypes.c_void_p))
 
     layout, params = layout_of(Outer), Outer(-1, Inner(2**40, 2**32 - 1), 0.5, Address("x"))
-    layout.pack_numbers(params, packed := bytearray(layout.size))
+    layout.pack_numbers(params, packed := bytearray(layout.size), 0)
     assert packed == bytes(COuter(-1, CInner(2**40, 2**32 - 1), 0.5, None))
     assert list(layout.places(params)) == [(COuter.pointer.offset, Address("x"))]
     with pytest.raises(struct.error):
-        layout.pack_numbers(params._replace(first=2**31), packed)
+        layout.pack_numbers(params._replace(first=2**31), packed, 0)

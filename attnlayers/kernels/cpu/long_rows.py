@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-_LONG_ROW = 2**13  # up to here that error stays under 5e-6 in float32
-_PIECE = 2**12
+_LONG_ROW = 2**13  # up to here that error stays under 5e-6 in float32, for terms that vary
+_PIECE = 2**9  # holds it there even for equal terms, whose errors add up
 
 
 def softmax_in_place(scores: Tensor) -> Tensor:

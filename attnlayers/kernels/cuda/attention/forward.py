@@ -67,17 +67,18 @@ class Forward:
         flat_rows, packed_heads = batch * heads * rows, grid.intervals.packed_heads
 
         self.out = self.written = Buffer.like(given.query, given.value.shape[3])
-        by_row = Buffer.contiguous(batch, heads, rows, value_dim, dtype)
-        heads_first = Buffer.contiguous(batch, heads * packed_heads, grid.intervals.period, value_dim, dtype)
-        if self.out != heads_first and (value_dim != self.out.shape[3] or 1 < grid.intervals.period < rows):
-            self.written = heads_first  # rows are padded, or packed heads cannot be written with tokens first
+        if value_dim != self.out.shape[3] or 1 < grid.intervals.period < rows:
+            # Rows are padded, or packed heads cannot be written with tokens first.
+            heads_first = Buffer.contiguous(batch, heads * packed_heads, grid.intervals.period, value_dim, dtype)
+            self.written = self.out if self.out == heads_first else heads_first
+        by_row = Buffer.contiguous(batch, heads, rows, value_dim, dtype) if packed_heads > 1 else self.written
         _, query_heads, q_len, _ = self.out.shape
         self.lse = Buffer(self.out.shape[:3], (query_heads * q_len, q_len, 1), torch.float32) if return_lse else None
         self.saved = Buffer.flat(saved_floats(used.query, value_dim)) if saves else None
         self.partials = Buffer.flat(flat_rows * splits * (value_dim + STATS_FLOATS)) if splits > 1 else None
         self.device, self.has_dropout = used.query.get_device(), used.dropout_p > 0
         outputs = structs.Outputs(
-            out=(by_row if packed_heads > 1 else self.written).view("out"),
+            out=by_row.view("out"),
             residual=residual_view(by_row.shape, dtype) if saves else NO_VIEW,
             sinks=pointer("sinks", used.sinks),
             lse=Address("lse") if return_lse else None,

@@ -41,15 +41,21 @@ struct ForwardRows {
     bias_max.own = PerRow::pick(softmax.row_max[0], softmax.row_max[1]);
   }
 
-  INLINE void apply_planes(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask, int key) {
+  INLINE void apply_planes(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask, int key,
+                           bool is_first) {
     scorer.transform(call.scoring, scores);
     if constexpr (TileScorer::BiasTile::kPresent) {
-      if (kSettles && (__all_sync(kWholeWarp, bias_max.own == 0) || starts_moderate(planes, row_mask, key))) {
-        bias_max.own = 0;
-        scorer.template for_each_bias<false>(
+      if (kSettles && is_first && starts_moderate(planes, row_mask, key)) bias_max.own = 0;
+      // Shifted and misaligned rows share one path: code that the main loop only jumps over still slows it.
+      if (is_settled() && scorer.bias.pairs_aligned) {
+        scorer.template for_each_bias<Reads::kPairs>(
             planes, [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.factor, bias); });
       } else {
-        add_shifted_bias(scores, planes, row_mask, key);
+        if (!is_settled()) watch_bias(planes, row_mask, key);
+        const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
+        scorer.template for_each_bias<kSettles ? Reads::kSingles : Reads::kEither>(planes, [&](int i, float bias) {
+          scores[i] = fmaf(scores[i], call.scoring.factor, bias - shifts[half_of(i)]);
+        });
       }
     }
     scorer.apply_mask(planes, scores);
@@ -108,6 +114,8 @@ struct ForwardRows {
   // In 16 bits, a row stops watching its bias once it has seen a moderate one. Float32 has the time to go on.
   static constexpr bool kSettles = kElementBytes == 2;
 
+  INLINE bool is_settled() const { return kSettles && __all_sync(kWholeWarp, bias_max.own == 0); }
+
   static INLINE bool is_moderate(float bias) { return fabsf(bias) <= kLargestFusedShift; }
 
   INLINE PerRow bias_shift() const { return {bias_max.own == minus_infinity() ? 0 : bias_max.own}; }
@@ -116,12 +124,10 @@ struct ForwardRows {
   INLINE bool starts_moderate(const Planes& planes, const RowMask<kTileK>& row_mask, int key) const {
     if constexpr (TileScorer::MaskTile::kPresent) return false;
     auto starts = [&](int half) { return is_moderate(BIAS_ELEMENT::unpack(scorer.bias.pair(planes.bias, half, 0)).x); };
-    return row_mask.sees_all(call.visibility.blocks, key) &&
-           __all_sync(kWholeWarp, bias_max.own == minus_infinity() & starts(0) & starts(1));
+    return row_mask.sees_all(call.visibility.blocks, key) && __all_sync(kWholeWarp, starts(0) & starts(1));
   }
 
-  INLINE void add_shifted_bias(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask,
-                               int key) {
+  INLINE void watch_bias(const Planes& planes, const RowMask<kTileK>& row_mask, int key) {
     const auto visible = row_mask.bits(call.visibility.blocks, work.batch, work.head, first_row, key);
     const float before = bias_shift().own;
     float top = bias_max.own;
@@ -130,11 +136,8 @@ struct ForwardRows {
       if (half == lane() % 2) top = fmaxf(top, largest);
     }
     bias_max.own = is_moderate(top) ? 0 : top;
-    const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
-    CUTE_UNROLL for (int half = 0; half < 2; ++half) softmax.row_max[half] += PerRow{before}.of(half) - shifts[half];
-    scorer.template for_each_bias<true>(planes, [&](int i, float bias) {
-      scores[i] = fmaf(scores[i], call.scoring.factor, bias - shifts[half_of(i)]);
-    });
+    const PerRow moved = {before - bias_shift().own};
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) softmax.row_max[half] += moved.of(half);
   }
 
   INLINE RowResult finish(int half, float total, float sink) const {

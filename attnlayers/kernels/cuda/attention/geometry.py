@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ...block_lists import ceil_div, listed_size
 from ...operands import Operands
+from ...scoring import Scoring
 from ..jit.structs import Address, Pointer
 from ..jit.toolchain import properties_of
 from . import structs
-from .tensors import end_pointer, pointer, varies, view
+from .tensors import NO_VIEW, end_pointer, pointer, varies, view
 from .variants import Variant, padded_dim
 
 # Lengths, diagonals and the numbers of work tiles are int32 in the kernels, and they add them to each other.
@@ -42,16 +43,23 @@ def pending_scale(operands: Operands) -> float:
 
 
 def scoring(operands: Operands) -> structs.Scoring:
-    return structs.Scoring(
-        bias=view("bias", operands.bias),
-        mask=view("dense", operands.dense),
-        bias_end=end_pointer("bias", operands.bias),
-        mask_end=end_pointer("dense", operands.dense),
-        parameter=operands.scoring.parameter,
-        factor=operands.scoring.factor,
+    bias, dense, plain = operands.bias, operands.dense, _without_planes(operands.scoring)
+    if bias is None and dense is None:
+        return plain
+    return plain._replace(
+        bias=view("bias", bias),
+        mask=view("dense", dense),
+        bias_end=end_pointer("bias", bias),
+        mask_end=end_pointer("dense", dense),
     )
 
 
+@functools.lru_cache(maxsize=64)
+def _without_planes(of: Scoring) -> structs.Scoring:
+    return structs.Scoring(NO_VIEW, NO_VIEW, None, None, parameter=of.parameter, factor=of.factor)
+
+
+@functools.lru_cache(maxsize=64)
 def dropout(rate: float) -> structs.Dropout:
     threshold = min(round(rate * 2**16), 2**16 - 1) << 16
     return structs.Dropout(seed=Address("seed") if rate else None, threshold=threshold, keep_scale=1 / (1 - rate))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress, count
+from operator import is_not
 from typing import Any
 
 import torch
@@ -16,14 +18,15 @@ from .tensors import Buffer, readable, saved_floats, with_aligned_rows
 
 
 def _has_copies(given: Sequence[Any], used: Sequence[Any]) -> bool:
-    return any(old is not new and old.data_ptr() != new.data_ptr() for old, new in zip(given, used, strict=True))
+    return any(given[at].data_ptr() != used[at].data_ptr() for at in compress(count(), map(is_not, given, used)))
 
 
 def forward_pass(family: Family, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:
-    used, with_tensors = forward_operands(like), partial(Operands.of, scalars=like[TENSORS:])
+    used = forward_operands(like)
     run = Forward(family, architecture_of(like.query.get_device()), like, used, return_lse, saves).run
-    if not _has_copies(like[:TENSORS], used[:TENSORS]):
+    if used is like or not _has_copies(like[:TENSORS], used[:TENSORS]):
         return run
+    with_tensors = partial(Operands.of, scalars=like[TENSORS:])
     return lambda tensors: run(forward_operands(with_tensors(tensors)))
 
 

@@ -22,6 +22,9 @@ INLINE void copy_piece_up_to(char* target, const char* source, const char* end) 
   CUTE_NO_UNROLL for (; source < end; ++source, ++target)* target = *source;
 }
 
+// How a plane is read from shared memory. Pairs must be aligned.
+enum class Reads { kPairs, kSingles, kEither };
+
 template <class Stored, Varies kVaries, int kTileQ, int kTileK>
 struct PlaneTile {
   using Bits = typename Stored::Bits;
@@ -99,10 +102,10 @@ struct PlaneTile {
                           fragment_column(0) * sizeof(Bits);
         }
       }
-      pairs_aligned =
-          (reinterpret_cast<uint64_t>(plane.data) | plane.batch_stride | plane.head_stride | plane.row_stride) %
-              sizeof(Pair) ==
-          0;
+      pairs_aligned = kVaries == Varies::kByQuery || (reinterpret_cast<uint64_t>(plane.data) | plane.batch_stride |
+                                                      plane.head_stride | plane.row_stride) %
+                                                             sizeof(Pair) ==
+                                                         0;
     }
 
     // The thread's n-th pair of a row.
@@ -112,12 +115,12 @@ struct PlaneTile {
       return Stored::join(values[0], values[1]);
     }
 
-    // Calls apply(i, pair) with the plane's values for fragment elements i and i + 1. A rare call gets short code.
-    template <bool kRare = false, class Apply>
+    // Calls apply(i, pair) with the plane's values for fragment elements i and i + 1.
+    template <Reads kReads = Reads::kEither, class Apply>
     INLINE void for_each_pair(const PlaneTile& tile, Apply apply) const {
       if constexpr (kVaries == Varies::kByQuery) {
         CUTE_UNROLL for (int i = 0; i < kTileK / 2; i += 2) apply(i, constants[half_of(i)]);
-      } else if (!kRare && pairs_aligned) {
+      } else if (kReads == Reads::kPairs || (kReads == Reads::kEither && pairs_aligned)) {
         walk(tile, apply, [](const char* at) { return *reinterpret_cast<const Pair*>(at); });
       } else {
         walk(tile, apply, [](const char* at) {

@@ -70,7 +70,6 @@ def _kernel(
 def forward_kernel(family: Family, variant: Variant, size: SizeClass, saves: bool = False) -> Kernel:
     """`saves` says that a backward pass may follow."""
     has_residual = saves and variant.dtype.itemsize == 2
-    variant = variant._replace(keeps_residual=has_residual)
     layout, detail = family.forward_layout(variant, size), f"{size.value} sizes" + " in training" * has_residual
     return _kernel(
         family, "forward", family.forward_params, variant, layout, detail, OWNS_KEYS=0, RESIDUAL=int(has_residual)

@@ -45,9 +45,9 @@ struct Scorer {
   }
 
   // Calls use(i, the bias of element i).
-  template <bool kRare, class Use>
+  template <Reads kReads, class Use>
   INLINE void for_each_bias(const Tiles& tiles, Use use) const {
-    bias.template for_each_pair<kRare>(tiles.bias, [&](int i, typename BiasTile::Pair pair) {
+    bias.template for_each_pair<kReads>(tiles.bias, [&](int i, typename BiasTile::Pair pair) {
       const float2 values = BIAS_ELEMENT::as_bias(pair);
       use(i, values.x), use(i + 1, values.y);
     });

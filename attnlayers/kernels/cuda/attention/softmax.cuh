@@ -88,6 +88,12 @@ struct OnlineSoftmax {
     }
   }
 
+  // Between two products, one register is enough for it: only the `PerRow` element counts in `gain`.
+  INLINE void fold_rounded_sum() {
+    rounded_sum[0] = rounded_sum[2] = PerRow::pick(rounded_sum[0], rounded_sum[2]);
+    rounded_sum[1] = rounded_sum[3] = 0;
+  }
+
   // The row's `total`, over the sum of its weights as the product with V took them. For the whole warp.
   INLINE float gain(int half, float total) const {
     if constexpr (!kSumsRounded) return 1;

@@ -1,5 +1,6 @@
 """Tensors in the forms that the kernels read and write. Only those that they cannot use in place are copied."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -107,9 +108,9 @@ def varies(plane: Tensor | None, k_len: int) -> Varies:
     return Varies.BY_KEY if plane.shape[2] == 1 or plane.stride(2) == 0 else Varies.BY_BOTH
 
 
-def _as_plane(plane: Tensor | None) -> Tensor | None:
+def _as_plane(plane: Tensor) -> Tensor:
     """A bias or mask with contiguous keys, in at most 32 bits. Its broadcast dims are never written out."""
-    if plane is None or (plane.dtype != torch.float64 and (plane.stride(3) <= 1 or plane.shape[3] == 1)):
+    if plane.dtype != torch.float64 and (plane.stride(3) <= 1 or plane.shape[3] == 1):
         return plane
     plane = unexpanded(plane)
     if plane.dtype == torch.float64:
@@ -119,17 +120,22 @@ def _as_plane(plane: Tensor | None) -> Tensor | None:
     return plane.contiguous()
 
 
-def readable(operands: Operands) -> Operands:
-    """The same call on tensors that the kernels can read."""
-    spans: dict[str, Any] = {
-        name: span.contiguous() for name in _SPANS if (span := getattr(operands, name)) is not None
-    }
-    return operands._replace(
-        query=with_aligned_rows(operands.query),
-        key=with_aligned_rows(operands.key),
-        value=with_aligned_rows(operands.value),
-        bias=_as_plane(operands.bias),
-        sinks=None if operands.sinks is None else operands.sinks.float().contiguous(),
-        dense=_as_plane(operands.dense),
-        **spans,
+_CONVERSIONS: list[tuple[int, str, Callable[[Tensor], Tensor]]] = [
+    (Operands._fields.index(name), name, convert)
+    for names, convert in (
+        (("query", "key", "value"), with_aligned_rows),
+        (("bias", "dense"), _as_plane),
+        (("sinks",), lambda sinks: sinks.float().contiguous()),
+        (_SPANS, Tensor.contiguous),
     )
+    for name in names
+]
+
+
+def readable(operands: Operands) -> Operands:
+    """The same call on tensors that the kernels can read: this very one, if it has no others."""
+    changes: dict[str, Any] = {}
+    for place, name, convert in _CONVERSIONS:
+        if (given := operands[place]) is not None and (used := convert(given)) is not given:
+            changes[name] = used
+    return operands._replace(**changes) if changes else operands

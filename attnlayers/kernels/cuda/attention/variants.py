@@ -57,7 +57,6 @@ class Variant(NamedTuple):
     transform: str = _SCALE_ONLY  # of the scores
     dropout: bool = False
     sparse: bool = False
-    keeps_residual: bool = False  # of the output, for a backward pass in 16 bits
 
     @property
     def shared_limit(self) -> int:

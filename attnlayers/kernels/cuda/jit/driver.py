@@ -24,11 +24,9 @@ def _result(returned: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def entry_point(name: str, *argument_types: Any) -> Any:
+def entry_point(name: str) -> Any:
     """A driver function through ctypes. The bindings convert their arguments for longer than a launch takes."""
-    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(
-        int(_result(driver.cuGetProcAddress(name.encode(), 12000, 0)))
-    )
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(_result(driver.cuGetProcAddress(name.encode(), 12000, 0))))
 
 
 class Context:

@@ -5,6 +5,7 @@ that differs from the C++ does not compile.
 """
 
 import functools
+import itertools
 import operator
 import struct
 from collections.abc import Callable, Iterator
@@ -92,12 +93,13 @@ class Layout:
         self._numbers = _getter([field for field in self.fields if field not in places])
         self._places, self._place_offsets = _getter(places), [field.offset for field in places]
 
-    def pack_numbers(self, params: Any, buffer: memoryview) -> None:
-        self._struct.pack_into(buffer, 0, *self._numbers(params))
+    def pack_numbers(self, params: Any, buffer: bytearray, offset: int) -> None:
+        self._struct.pack_into(buffer, offset, *self._numbers(params))
 
     def places(self, params: Any) -> Iterator[tuple[int, Any]]:
-        """The offset of each pointer and tensor map, and its value."""
-        return zip(self._place_offsets, self._places(params), strict=True)
+        """The offset of each pointer and tensor map that is not null, and its value."""
+        values = self._places(params)
+        return itertools.compress(zip(self._place_offsets, values, strict=True), values)
 
     def assertions(self) -> str:
         """C++ that holds the source's `Params` to this layout."""

@@ -111,12 +111,13 @@ struct Consumer {
       issue_scores(scores);
       shared.value_pipeline.consumer_wait(turn);
       cute::warpgroup_wait<0>();
-      update_max(scores, rows, row_mask, key, step == work.steps - 1);
+      update_max(scores, rows, row_mask, key, step == 0, step == work.steps - 1);
       rows.softmax.rescale(output);
       exponentiate(scores, rows, key);
       pack_operand(scores, weights);
       issue_output(rows, output, weights, turn);
       await_output(rows, output, weights, turn);
+      rows.softmax.fold_rounded_sum();
     }
   }
 
@@ -128,7 +129,7 @@ struct Consumer {
     shared.key_pipeline.consumer_wait(turn);
     issue_scores(scores);
     cute::warpgroup_wait<0>();
-    update_max(scores, rows, row_mask, first_key, work.steps == 1);
+    update_max(scores, rows, row_mask, first_key, true, work.steps == 1);
     exponentiate(scores, rows, first_key);
     pack_operand(scores, weights);
     ++turn;
@@ -141,7 +142,7 @@ struct Consumer {
       issue_output(rows, output, weights, turn - 1);
       ping_pong.pass(PingPongOn::kMma);
       cute::warpgroup_wait<1>();
-      update_max(scores, rows, row_mask, key, step == work.steps - 1);
+      update_max(scores, rows, row_mask, key, false, step == work.steps - 1);
       if constexpr (kPingPongOn == PingPongOn::kExp) {
         // P·V is short here. Once it is over, the weights can be packed between the exponentials.
         await_output(rows, output, weights, turn - 1);
@@ -169,11 +170,14 @@ struct Consumer {
                                       shared.keys[shared.key_pipeline.slot(turn)].summed_over_columns());
   }
 
-  INLINE void update_max(Scores& scores, Rows& rows, const RowMask<kTileK>& row_mask, int key, bool is_last) {
+  INLINE void update_max(Scores& scores, Rows& rows, const RowMask<kTileK>& row_mask, int key, bool is_first,
+                         bool is_last) {
     pin(scores);
     shared.key_pipeline.consumer_release(turn);
     if (is_last) shared.query_pipeline.consumer_release(query_turn);
-    shared.queue.with_planes(turn, [&](const auto& planes) { rows.apply_planes(scores, planes, row_mask, key); });
+    shared.queue.with_planes(turn,
+                             [&](const auto& planes) { rows.apply_planes(scores, planes, row_mask, key, is_first); });
+    if constexpr (!kOverlaps) pin(scores);  // else ptxas spills one of them
     rows.update_max(scores, row_mask, key);
   }
 

@@ -59,7 +59,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
 
 def _forward_ping_pong(variant: Variant, consumers: int, is_crowded: bool) -> int:
     dim = max(variant.head_dim, variant.value_dim)
-    if consumers == 1 or dim > (128 if variant.is_light else 64):
+    if consumers == 1 or dim > (64 if variant.transforms_scores or variant.dropout else 128):
         return _NO_PING_PONG  # long products keep the consumers out of step by themselves
     exponentials_limit = variant.is_light and dim <= 64 and (consumers == 2 or is_crowded)
     return _ON_EXP if exponentials_limit else _ON_MMA
@@ -81,7 +81,7 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     widest = 128 if variant.value_dim <= 128 else 96 if variant.value_dim <= 192 else 80 if variant.is_plain else 64
     if variant.head_dim > 128 and variant.has_planes:
         widest = min(widest, 96)  # a longer product needs more descriptors, in registers that the planes want
-    if consumers == 4 and (variant.value_dim > 32 or variant.keeps_residual):
+    if consumers == 4 and variant.value_dim > 32:
         widest = 64  # each has only 112 registers
     if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
         widest = 64  # memory is the limit, and smaller tiles start the products sooner

@@ -46,7 +46,8 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     await_copies();
     shared.values.load(p.value, work.batch, work.key_head, key, work.real.columns, call.outputs.value_dim);
     add_times_transposed(scores, shared.queries, warp_row, shared.keys);
-    (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key), ...);
+    (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key, step == 0),
+     ...);
     await_copies();
     if (step + 1 < steps) load_keys(work.column_at(step + 1));
     (rows[M].update_max(scores[M], shared.info.row_mask<kTileK>(warp_row + 16 * M), key), ...);
@@ -54,7 +55,10 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     (pack_operand(scores[M], weights[M]), ...);
     (rows[M].softmax.rescale(output[M]), ...);
     add_times(output, weights, shared.values);
-    if constexpr (kSumsRounded) (add_row_sums(rows[M].softmax.rounded_sum, weights[M]), ...);
+    if constexpr (kSumsRounded) {
+      (add_row_sums(rows[M].softmax.rounded_sum, weights[M]), ...);
+      (rows[M].softmax.fold_rounded_sum(), ...);
+    }
   }
   (rows[M].store(output[M]), ...);
 }

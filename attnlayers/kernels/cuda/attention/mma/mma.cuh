@@ -99,14 +99,12 @@ INLINE void add_times(float (&result)[M][N], const uint32_t (&left)[M][K], const
   }
 }
 
-// Elements 0 and 2 of `sums` += left · ones, with `left` in registers. To share a register, only the `PerRow` one is kept.
+// sums += left · ones, with `left` in registers.
 template <class Word, int K, class Stored = Element>
 INLINE void add_row_sums(Fragment<8>& sums, const Word (&left)[K]) {
   const Factor<Stored> ones = {{Stored::pack(1, 1), Stored::pack(1, 1)}};
-  float all[4] = {sums[0], 0, sums[2], 0};
   CUTE_UNROLL for (int k = 0; k < K; k += 4) Factor<Stored>{{left[k], left[k + 1], left[k + 2], left[k + 3]}}
-      .multiply_into(all, ones, 0);
-  sums[0] = sums[2] = PerRow::pick(all[0], all[2]);
+      .multiply_into(sums, ones, 0);
 }
 
 // The TF32 instruction wants columns t and t + 4 where a fragment has 2t and 2t + 1. A sum does not mind the order,

@@ -24,7 +24,14 @@ struct Tile {
     constexpr int kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2, kRowStep = THREADS / kLanes;
     const int own_row = threadIdx.x / kLanes, own_offset = threadIdx.x % kLanes * 16;
     const Range kept = real.relative_to(first_row + own_row);
-    const char* source = from.row(batch, head, first_row + own_row) + own_offset;
+    const char* source = from.row(batch, head, first_row + own_row);
+    // From sm100 on, sums with `own_offset` would be hoisted into registers that the widest kernels lack.
+    constexpr bool kAvoidsSums = __CUDA_ARCH__ >= 1000;
+    if (kAvoidsSums) asm("" : "+l"(source));
+    source += own_offset;
+    auto is_in_row = [&, width = dim * kElementBytes](int offset) {
+      return kAvoidsSums ? offset < width - own_offset : own_offset + offset < width;
+    };
     // Unrolled, float32's many copies would hoist more addresses than there are registers.
     constexpr bool kIsLong = kElementBytes == 4 && kColumns > 64;
 #pragma unroll kIsLong ? 1 : kRows
@@ -34,7 +41,7 @@ struct Tile {
           cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
               *reinterpret_cast<const uint4*>(source + offset),
               *reinterpret_cast<uint4*>(bytes + (own_row + row) * kPitch + own_offset + offset),
-              kept.covers(row, 1) && own_offset + offset < dim * kElementBytes);
+              is_in_row(offset) && kept.covers(row, 1));
     }
   }
 
