@@ -41,8 +41,12 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
         widest = (64 if dim <= 64 else 32) if variant.is_plain else (64 if dim <= 32 else 32 if dim <= 96 else 16)
     else:
         widest = (128 if dim <= 64 else 64) if variant.is_plain else (64 if dim <= 192 else 32)
+    # Narrow float32 kernels miss a third block by a few registers. On Hopper it is worth spilling those.
+    blocks = 3 if is_float32 and variant.is_plain and dim <= 32 and variant.architecture == 90 else 1
     tilings = (
-        Tiling(warp_rows * warps, tile_k, warps, stages=1) for warps in (4, 2, 1) for tile_k in _halvings(widest)
+        Tiling(warp_rows * warps, tile_k, warps, stages=1, resident_blocks=blocks)
+        for warps in (4, 2, 1)
+        for tile_k in _halvings(widest)
     )
     return _choose(variant, (forward_layout(variant, tiling) for tiling in tilings))
 
