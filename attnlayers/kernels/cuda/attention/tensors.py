@@ -136,6 +136,7 @@ def readable(operands: Operands) -> Operands:
     """The same call on tensors that the kernels can read: this very one, if it has no others."""
     changes: dict[str, Any] = {}
     for place, name, convert in _CONVERSIONS:
-        if (given := operands[place]) is not None and (used := convert(given)) is not given:
+        given: Any = operands[place]
+        if given is not None and (used := convert(given)) is not given:
             changes[name] = used
     return operands._replace(**changes) if changes else operands
