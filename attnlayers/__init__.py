@@ -2,6 +2,7 @@
 
 from . import _compat  # noqa: F401
 from .backends import AttentionCall, Backend, UnsupportedError, available_backends, register_backend
+from .biases import ALiBi, DistanceBias, RelativeKeys
 from .cache import KVCache
 from .diagnostics import Comparison, ComparisonRow, compare_backends
 from .functional import Explanation, attention, explain, merge_attention
@@ -16,12 +17,13 @@ from .layers import (
     TransformerEncoderLayer,
     set_backend,
 )
-from .masks import BlockSparse, Causal, Chunked, Mask, Packed, Padding, Window
+from .masks import BlockSparse, Causal, Chunked, Global, Mask, Packed, Padding, Window
 from .quantization import Int8Linear, quantize_int8
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ALiBi",
     "AttentionCall",
     "Backend",
     "BlockSparse",
@@ -29,7 +31,9 @@ __all__ = [
     "Chunked",
     "Comparison",
     "ComparisonRow",
+    "DistanceBias",
     "Explanation",
+    "Global",
     "Int8Linear",
     "KVCache",
     "Mask",
@@ -37,6 +41,7 @@ __all__ = [
     "Packed",
     "Padding",
     "RelPositionMultiHeadAttention",
+    "RelativeKeys",
     "RotaryEmbedding",
     "TransformerDecoder",
     "TransformerDecoderLayer",

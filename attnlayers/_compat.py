@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from . import diagnostics, layers, masks, quantization
+from .backends import AttentionCall
 from .backends._operators import attend
+from .backends._row_blocks import RowBlocks
+from .biases._lowered import LoweredBias, Term
 from .cache import KVCache
+from .kernels.block_lists import Blocks
 from .kernels.operands import Operands
 from .kernels.scoring import Scoring
+from .masks._lowered import LoweredMask, Span
 from .quantization._model import _check_before_loading
 from .quantization._peft import _refuse_merge
 
@@ -64,6 +69,12 @@ _ASCEND = (
     "Tensor? counts_by_key, Tensor? indices_by_key, SymInt block_rows, SymInt block_columns, float scale, "
     "float dropout_p"
 )
+_RELATIVE = (
+    "Tensor query, Tensor key, Tensor value, Tensor position_query, Tensor table, Tensor? bias, Tensor? key_start, "
+    "Tensor? key_end, Tensor? query_start, Tensor? query_end, Tensor? row_start, Tensor? row_end, Tensor? dense, "
+    "Tensor? layout, SymInt block_rows, SymInt block_columns, SymInt min_diagonal, SymInt max_diagonal, "
+    "SymInt first_diagonal, float dropout_p, str backend"
+)
 _RENAMED = {
     "mask": "dense",
     "start": "row_start",
@@ -94,6 +105,19 @@ def _define_forward(schema: str, kernels: str) -> None:
     _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
 
 
+def _relative_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    query, key, value, position_query, table, plane = arguments[:6]
+    dense, layout, rows, columns, lowest, highest, first_diagonal, dropout_p, backend = arguments[12:]
+    unlisted: Any = None
+    blocks = None if layout is None else Blocks(layout, rows, columns, unlisted, unlisted)
+    spans = Span(*arguments[6:8]), Span(*arguments[8:10]), Span(*arguments[10:12])
+    mask = LoweredMask(lowest, highest, *spans, blocks, dense)
+    call = AttentionCall(query, key, value, None, query.shape[3] ** -0.5, dropout_p, None, None, False, mask)
+    bias = LoweredBias(plane, (Term(table, position_query, None, -first_diagonal),))
+    out, _ = RowBlocks(call, bias, (first_diagonal, first_diagonal + table.shape[1] - 1)).attend(backend)
+    return out, out.new_empty(0)
+
+
 def _refuse_backward(*arguments: Any) -> None:
     raise RuntimeError("only the autograd of attnlayers 0.1 could call this operator; trace the backward pass again")
 
@@ -104,6 +128,8 @@ _define_forward(f"_cpu_forward(bool return_lse, {_CPU}) -> (Tensor, Tensor)", "c
 _define_forward(
     f"_ascend_forward({_ASCEND}) -> (Tensor out, Tensor lse, Tensor peak, Tensor total, Tensor seeds)", "ascend"
 )
+_library.define(f"_relative_forward({_RELATIVE}) -> (Tensor, Tensor)")
+_library.impl("_relative_forward", _relative_forward, "CompositeImplicitAutograd")
 # torch.export stores forward passes only, so no stored program holds these.
 for _schema in (
     f"_cuda_differentiate({_CUDA}, Tensor out, Tensor lse, Tensor normalisers, Tensor seed, Tensor grad_out, "
@@ -112,5 +138,6 @@ for _schema in (
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "_ascend_backward(Tensor out_grad, Tensor peak, Tensor share, Tensor shift, Tensor seeds, bool wants_bias_grad, "
     f"{_ASCEND}) -> (Tensor query_grad, Tensor key_grad, Tensor value_grad, Tensor bias_grad)",
+    f"_relative_backward(Tensor d_out, Tensor seed, bool wants_bias, {_RELATIVE}) -> Tensor[]",
 ):
     _library.impl(_library.define(_schema), _refuse_backward, "CompositeImplicitAutograd")

@@ -14,17 +14,18 @@ def draw_seed() -> Tensor:
 
 @contextlib.contextmanager
 def drawing_from(seed: Tensor | None, device: torch.device) -> Iterator[None]:
-    """Draws on `device` follow `seed`, if there is one. The device's generator then goes on where it was."""
+    """Draws on `device` follow `seed`, if there is one, as do further seeds. The generators then go on as before."""
     if seed is None:
         yield
         return
-    if device.type == "cpu":
-        generator = torch.default_generator
-    else:
-        generator = torch.get_device_module(device).default_generators[device.index]
-    state = generator.get_state()
-    generator.manual_seed(int(seed))
+    generators = [torch.default_generator]
+    if device.type != "cpu":
+        generators.append(torch.get_device_module(device).default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
     try:
+        for generator in generators:
+            generator.manual_seed(int(seed))
         yield
     finally:
-        generator.set_state(state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -35,15 +35,15 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def trace_and_operator(cls: type) -> None:
-    """Lets the compiler of torch 2.8 trace `&` on instances of `cls`. It has no way to register an operator."""
+def trace_set_operators(cls: type) -> None:
+    """Lets the compiler of torch 2.8 trace `&` and `|` on instances of `cls`. It has no way to register an operator."""
     if torch.__version__ < "2.9":
-        watcher = _AndOperator(cls)
+        watcher = _SetOperators(cls)
         watcher.find_spec()
         sys.meta_path.insert(0, watcher)
 
 
-class _AndOperator:
+class _SetOperators:
     """A finder that finds nothing. It waits for the compiler to be imported, which takes too long to do here."""
 
     def __init__(self, cls: type) -> None:
@@ -53,14 +53,17 @@ class _AndOperator:
         builtin: Any = getattr(sys.modules.get("torch._dynamo.variables.builtin"), "BuiltinVariable", None)
         if self.is_done or builtin is None:
             return
-        original, self.is_done = builtin.call_and_, True
+        self.is_done = True
+        builtin.call_and_ = builtin.call_iand = self._handler("__and__", builtin.call_and_)
+        builtin.call_or_ = builtin.call_ior = self._handler("__or__", builtin.call_or_)
 
-        def call_and(variable: Any, tracer: Any, left: Any, right: Any) -> Any:
+    def _handler(self, method: str, original: Any) -> Any:
+        def call(variable: Any, tracer: Any, left: Any, right: Any) -> Any:
             if issubclass(getattr(left, "value_type", object), self.cls):
-                return left.call_method(tracer, "__and__", [right], {})
+                return left.call_method(tracer, method, [right], {})
             return original(variable, tracer, left, right)
 
-        builtin.call_and_ = builtin.call_iand = call_and
+        return call
 
 
 def activation_memory_budget() -> float:

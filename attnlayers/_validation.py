@@ -5,18 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autocast import as_autocast_input, is_autocast_on
 from ._checks import FLOATS, check_strided, describe, dropout_rate, flag, real
 from .backends import AttentionCall
+from .biases._base import AnyBias, Site, lower_bias
+from .biases._lowered import LoweredBias
 from .biases._tensors import checked_bias
 from .masks import Mask
 from .masks._base import as_mask
 from .masks._lowered import NO_MASK, Extent, LoweredMask
 
 _TINY = torch.finfo(torch.float32).tiny  # the kernels take scalars as float32
-
-
-def is_autocast_on(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
 def lowered_mask(mask: Mask | Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> LoweredMask:
@@ -48,7 +47,7 @@ def checked_call(
     k_len, device = key.shape[2], query.device
     lowered = mask if isinstance(mask, LoweredMask) else lowered_mask(mask, query, key, value)
     if bias is not None:
-        bias = checked_bias(bias, (batch, heads, q_len, k_len), device)
+        bias = checked_bias(bias, Extent(batch, heads, q_len, k_len, device))
     if softcap is not None and (softcap := real("softcap", softcap)) < _TINY:
         raise ValueError(f"softcap must be positive in float32, or None for no cap, got {softcap}")
     if sinks is not None:
@@ -57,6 +56,13 @@ def checked_call(
     scale = head_dim**-0.5 if scale is None else _checked_scale(scale, query.dtype)
     dropout_p = dropout_rate("dropout_p", dropout_p)
     return AttentionCall(query, key, value, bias, scale, dropout_p, softcap, sinks, return_lse, lowered)
+
+
+def lowered_bias(bias: AnyBias, call: AttentionCall, mask: Mask | Tensor | None, shares: int = 1) -> LoweredBias:
+    """For a call that was checked without it. With `shares`, the bias and the mask span so many such calls each way."""
+    batch, heads, q_len, _ = call.query.shape
+    extent = Extent(batch, heads, q_len * shares, call.key.shape[2] * shares, call.query.device)
+    return lower_bias(bias, Site(extent, call.query, call.scale, mask, call._mask.queries))
 
 
 def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,8 +78,7 @@ def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
     if key.device != device or value.device != device:
         raise ValueError(f"query, key and value must be on one device, got {device}, {key.device} and {value.device}")
     if is_autocast_on(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value))
+        query, key, value = as_autocast_input(query), as_autocast_input(key), as_autocast_input(value)
     if key.dtype != query.dtype or value.dtype != query.dtype:
         raise TypeError(f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and {value.dtype}")
     return query, key, value

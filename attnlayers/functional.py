@@ -1,18 +1,21 @@
 """Attention as a function: check the call, look up its plan, run it."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
+from ._autocast import without_autocast
 from ._checks import describe
-from ._validation import checked_call, is_autocast_on, lowered_mask
-from .backends import AttentionCall, _naive, _redraw, _registry
+from ._validation import checked_call, lowered_bias, lowered_mask
+from .backends import _naive, _redraw, _registry
+from .backends._dense_terms import with_dense_bias
 from .backends._plans import CACHE, keep
+from .backends._position_terms import attend_with_terms, first_plain_call
 from .backends._spec import signature_of
+from .biases._base import Bias
 from .masks import Mask
 
 __all__ = ["Explanation", "attention", "explain", "merge_attention"]
@@ -25,7 +28,7 @@ def attention(
     value: Tensor,
     *,
     mask: Mask | Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Bias | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
@@ -42,7 +45,7 @@ def attention(
     value: Tensor,
     *,
     mask: Mask | Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Bias | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
@@ -58,7 +61,7 @@ def attention(
     value: Tensor,
     *,
     mask: Mask | Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Bias | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
@@ -74,6 +77,7 @@ def attention(
         value: (B, Hkv, Tk, Dv).
         mask: a `Mask`, or a bool tensor that is True where visible: (Tq, Tk) or broadcastable 4-D.
         bias: (Tq, Tk) or broadcastable 4-D, of any float dtype. -inf and its dtype's `finfo.min` hide a key.
+            Or a position term, such as `ALiBi`, or a sum of terms and tensors.
         scale: 1 / sqrt(D) by default.
         dropout_p: the share of weights to drop, whatever the training mode.
         softcap: the bound on scores before the bias; None for no bound.
@@ -85,45 +89,50 @@ def attention(
         The (B, H, Tq, Dv) output, 0 in rows that see no key; or `(out, lse)`.
     """
     lowered = lowered_mask(mask, query, key, value)
-    tensors = (query, key, value, bias, sinks, *lowered.tensors())
+    tensors: tuple[Any, ...] = (query, key, value, bias, sinks, *lowered.tensors())
     signature = signature_of(tensors, lowered, (backend, scale, dropout_p, softcap, return_lse))
     if signature is not None and (sized := CACHE.get(signature)) is not None:
         return sized.run(tensors)  # the checks and the choice would come out as they did before
+    if isinstance(bias, Bias):
+        call = checked_call(query, key, value, lowered, None, scale, dropout_p, softcap, sinks, return_lse)
+        out, lse = attend_with_terms(backend, call, lowered_bias(bias, call, mask), mask)
+        return (out, lse) if return_lse else out
 
     call = checked_call(query, key, value, lowered, bias, scale, dropout_p, softcap, sinks, return_lse)
     _, plan = _registry.choose(backend, call)
-    if _is_empty(call):
+    if call._is_empty:
         plan = _naive.NAIVE  # there is nothing to compute, only an autograd graph to keep whole
     if signature is not None and (sized := plan.sized_for(call, tensors)) is not None:
         return keep(signature, sized).run(tensors)
-    with _without_autocast(call.query):
+    with without_autocast(call.query.device):
         out, lse = _redraw.run(plan, call)
     return (out, lse) if return_lse else out
+
+
+def _dense_bias(query: Tensor, key: Tensor, mask: Mask | Tensor | None, bias: Bias) -> Tensor:
+    """What `attention` would add to the scores."""
+    call = checked_call(query, key, key, mask, None, None, 0.0, None, None, False)
+    lowered = lowered_bias(bias, call, mask)
+    with without_autocast(query.device):
+        return lowered.to_dense(query.shape[2], key.shape[2])
 
 
 def _attention_weights(
     query: Tensor,
     key: Tensor,
     mask: Mask | Tensor | None,
-    bias: Tensor | None,
+    bias: Tensor | Bias | None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """The (B, H, Tq, Tk) weights that `attention` applies to the values, before dropout."""
-    call = checked_call(query, key, key, mask, bias, scale, 0.0, softcap, sinks, False)
-    with _without_autocast(call.query):
+    call = checked_call(query, key, key, mask, None, scale, 0.0, softcap, sinks, False)
+    lowered = lowered_bias(bias, call, mask)
+    with without_autocast(call.query.device):
+        call = with_dense_bias(call, lowered)[0] if lowered.terms else call._with(bias=lowered.plane)
         query, key, _ = call.zero_padded()
         return _naive.softmax(call, query, key).weights
-
-
-def _is_empty(call: AttentionCall) -> bool:
-    return call.query.numel() == 0 or call.key.numel() == 0
-
-
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager:
-    device_type = tensor.device.type
-    return torch.autocast(device_type, enabled=False) if is_autocast_on(device_type) else contextlib.nullcontext()
 
 
 def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -189,7 +198,7 @@ def explain(
     value: Tensor,
     *,
     mask: Mask | Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Bias | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
@@ -198,7 +207,8 @@ def explain(
     backend: str = "auto",
 ) -> Explanation:
     """Tells which backend and kernel `attention` would run on these arguments, and why not the others."""
-    call = checked_call(query, key, value, mask, bias, scale, dropout_p, softcap, sinks, return_lse)
+    call = checked_call(query, key, value, mask, None, scale, dropout_p, softcap, sinks, return_lse)
+    call, rewrite = first_plain_call(call, lowered_bias(bias, call, mask), mask)
     reasons, name, plan = _registry.reasons_against(call), None, None
     if _registry.check_backend_name(backend) == "auto" or not reasons[backend]:
         name, plan = _registry.choose(backend, call)
@@ -208,4 +218,4 @@ def explain(
     reasons = {other: why or [passed_over] for other, why in reasons.items() if other != name}
     if plan is None:
         return Explanation(None, None, reasons)
-    return Explanation(name, "none, the call is empty" if _is_empty(call) else plan.kernel(call), reasons)
+    return Explanation(name, "none, the call is empty" if call._is_empty else plan.kernel(call) + rewrite, reasons)

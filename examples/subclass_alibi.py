@@ -1,6 +1,6 @@
-"""A subclass that adds ALiBi's distance penalty, and keeps every backend and the KVCache. Needs no download.
+"""A subclass with a logarithmic relative of ALiBi, which is not built in. It keeps every backend and the KVCache.
 
-Exits with 1 if decoding token by token differs from the full pass.
+Needs no download. Exits with 1 if decoding token by token differs from the full pass.
 """
 
 import sys
@@ -11,8 +11,12 @@ from torch import Tensor
 import attnlayers
 
 
-class AlibiAttention(attnlayers.MultiHeadAttention):
-    """Head h of H lowers a score by 2^(-8h / H) for each token between the query and the key."""
+class LogDistanceAttention(attnlayers.MultiHeadAttention):
+    """Each head lowers a score by a learned multiple of log(1 + distance), where `ALiBi` takes the distance itself."""
+
+    def __init__(self, embed_dim: int, num_heads: int, device: str) -> None:
+        super().__init__(embed_dim, num_heads, device=device)
+        self.slopes = torch.nn.Parameter(torch.linspace(2, 0.5, num_heads, device=device))
 
     def attend(
         self,
@@ -24,11 +28,10 @@ class AlibiAttention(attnlayers.MultiHeadAttention):
         attn_bias: Tensor | None = None,
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        slopes = 2 ** (torch.arange(1, self.num_heads + 1, device=query.device) * -8 / self.num_heads)
         # With a cache, the queries are not the last keys, and each sample's may lie elsewhere.
         positions = self.query_positions(query, key, mask)
         distances = (positions[:, None, :, None] - torch.arange(key.shape[2], device=key.device)).abs()
-        penalty = -slopes[:, None, None] * distances
+        penalty = -self.slopes[:, None, None] * distances.log1p()
         attn_bias = penalty if attn_bias is None else attn_bias + penalty
         return super().attend(query, key, value, mask=mask, attn_bias=attn_bias, need_weights=need_weights)
 
@@ -39,7 +42,7 @@ def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     decoder = attnlayers.TransformerDecoder(2, 64, 4, 128, cross_attention=False, device=device).eval()
     for block in decoder.layers:
-        block.self_attn = AlibiAttention(64, 4, device=device)
+        block.self_attn = LogDistanceAttention(64, 4, device)
     x = torch.randn(2, 24, 64, device=device)
 
     print("Largest gap between the full pass and 16 tokens at once, then 8 one by one:")

@@ -80,8 +80,13 @@ def build_mask(parts, device, index_dtype=torch.int64):
 
     mask = None
     for name, arguments in parts:
-        arguments = {key: placed(value) for key, value in arguments.items()}
-        part = arguments["visible"] if name == "Dense" else getattr(attnlayers, name)(**arguments)
+        if name == "Union":
+            part = build_mask(arguments["first"], device, index_dtype) | build_mask(
+                arguments["second"], device, index_dtype
+            )
+        else:
+            arguments = {key: placed(value) for key, value in arguments.items()}
+            part = arguments["visible"] if name == "Dense" else getattr(attnlayers, name)(**arguments)
         mask = part if mask is None else mask & part
     return mask
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from reference import error
 
 from attnlayers import Causal, Padding, RotaryEmbedding, TransformerDecoder, Window, available_backends
-from attnlayers.layers import _relative_attention, _relative_blocks
+from attnlayers.backends import _position_terms, _row_blocks
 
 common_backends = pytest.mark.parametrize("backend", ["naive", "sdpa", "auto"])
 half_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -95,9 +95,9 @@ def exactly(model, *inputs, **options):
 def take_blocks(monkeypatch, height):
     """What long inputs go through, at any length."""
     for name in ("_CPU_LENGTH", "_DEVICE_LENGTH"):
-        monkeypatch.setattr(_relative_attention, name, 0)
+        monkeypatch.setattr(_position_terms, name, 0)
     for name in ("_CPU_BLOCK", "_DEVICE_BLOCK"):
-        monkeypatch.setattr(_relative_blocks, name, (height, 2**25))
+        monkeypatch.setattr(_row_blocks, name, (height, 2**25))
 
 
 @pytest.fixture(params=["whole", "blocks"])

@@ -10,18 +10,43 @@ class Definitions:
 
     def __init__(self, batch, heads, q_len, k_len):
         self.shape, self.q_len, self.k_len = (batch, heads, q_len, k_len), q_len, k_len
-        self.i = torch.arange(q_len).view(1, 1, -1, 1)
-        self.j = torch.arange(k_len).view(1, 1, 1, -1)
+        self.row, self.column = torch.arange(q_len).view(1, 1, -1, 1), torch.arange(k_len).view(1, 1, 1, -1)
+        self.i, self.j, self.default_offset, self.first_key = self.row, self.column, k_len - q_len, torch.tensor(0)
 
     def visible(self, parts):
-        """What all of the (name, arguments) parts show."""
+        """What all of the (name, arguments) parts show. From here on, positions count as these parts say."""
+        origin, first_key = torch.zeros_like(self.row), torch.tensor(0)
+        for name, arguments in leaves(parts):
+            if name == "Packed" and arguments.get("restart"):
+                rows = arguments["cu_seqlens"]
+                columns = arguments.get("key_cu_seqlens") or rows
+                self.i, self.default_offset = self.row.clone(), torch.zeros_like(self.row)
+                for n in range(len(rows) - 1):
+                    own = (0, 0, slice(rows[n], rows[n + 1]))
+                    self.i[own] -= rows[n]
+                    self.default_offset[own] = columns[n + 1] - columns[n] - (rows[n + 1] - rows[n])
+                    origin[own] = columns[n]
+            if name == "Padding" and arguments.get("side") == "left":
+                first_key = first_key.maximum(self.k_len - _per_sample(arguments["key_lengths"]))
+        self.j, self.first_key = self.column - origin, (first_key - origin).clamp(min=0)
+        return self._all(parts)
+
+    def _all(self, parts):
         visible = torch.ones(self.shape, dtype=torch.bool)
         for name, arguments in parts:
             visible &= getattr(self, name)(**arguments)
         return visible
 
     def position(self, offset):
-        return self.i + (self.k_len - self.q_len if offset is None else _per_sample(offset))
+        return self.i + (self.default_offset if offset is None else _per_sample(offset))
+
+    def Union(self, first, second):
+        binding = [part for part in leaves(first + second) if part[0] in ("Padding", "Packed")]
+        return (self._all(first) | self._all(second)) & self._all(binding)
+
+    def Global(self, keys, queries=0, offset=None):
+        is_global_query = self.position(offset) - self.first_key < _per_sample(queries)
+        return (self.j - self.first_key < _per_sample(keys)) | is_global_query
 
     def Causal(self, offset=None):
         return self.j <= self.position(offset)
@@ -38,10 +63,10 @@ class Definitions:
         def inside(index, total, lengths):
             return (index if side == "right" else total - 1 - index) < _per_sample(lengths)
 
-        keys = inside(self.j, self.k_len, key_lengths)
-        return keys if query_lengths is None else keys & inside(self.i, self.q_len, query_lengths)
+        keys = inside(self.column, self.k_len, key_lengths)
+        return keys if query_lengths is None else keys & inside(self.row, self.q_len, query_lengths)
 
-    def Packed(self, cu_seqlens, key_cu_seqlens=None):
+    def Packed(self, cu_seqlens, key_cu_seqlens=None, restart=False):
         rows, columns = cu_seqlens, key_cu_seqlens or cu_seqlens
         visible = torch.zeros(self.q_len, self.k_len, dtype=torch.bool)
         for n in range(len(rows) - 1):
@@ -54,6 +79,30 @@ class Definitions:
 
     def Dense(self, visible):
         return visible.cpu()
+
+    # The position terms, likewise.
+
+    def entry(self, entries, center, offset):
+        return (self.j - self.position(offset) + (entries // 2 if center is None else center)).clamp(0, entries - 1)
+
+    def ALiBi(self, slopes, offset=None):
+        return -slopes.view(-1, self.shape[1], 1, 1) * (self.j - self.position(offset)).abs()
+
+    def DistanceBias(self, table, center=None, gate=None, offset=None):
+        head = torch.arange(len(table)).view(1, -1, 1, 1)
+        return table[head, self.entry(table.shape[1], center, offset)] * (1 if gate is None else gate[..., None])
+
+    def RelativeKeys(self, query, keys, scale, center=None, offset=None):
+        head = torch.arange(len(keys)).view(1, -1, 1, 1)
+        return scale * (query[:, :, :, None] * keys[head, self.entry(keys.shape[1], center, offset)]).sum(4)
+
+
+def leaves(parts):
+    """The parts, with those on both sides of a union in its place."""
+    found = []
+    for name, arguments in parts:
+        found += leaves(arguments["first"] + arguments["second"]) if name == "Union" else [(name, arguments)]
+    return found
 
 
 def _per_sample(values):

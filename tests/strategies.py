@@ -112,6 +112,16 @@ def mask_part(draw, name, shape, spans="qk"):
     if name == "Chunked":
         size, left_chunks = draw(_up_to(k_len // 2)) + 1, draw(st.none() | st.integers(0, 3))
         return name, {"size": size, "left_chunks": left_chunks, "offset": draw(offset)}
+    if name == "Global":
+        count = st.integers(0, 4) | per_sample(st.integers(0, 4)) | _up_to(k_len + 1)
+        return name, {"keys": draw(count), "queries": draw(count), "offset": draw(offset)}
+    if name == "Restart":
+        return "Packed", draw(mask_part("Packed", shape))[1] | {"restart": True}
+    if name == "Union":
+        kinds = st.sampled_from(["Window", "Global", "Causal", "Chunked", "Dense", "BlockSparse", "Padding"])
+        sides = [draw(st.lists(kinds, min_size=1, max_size=2)) for _ in range(2)]
+        first, second = ([draw(mask_part(kind, shape, spans)) for kind in side] for side in sides)
+        return name, {"first": first, "second": second}
     if name == "Padding":
         keys, queries = draw(per_sample(_up_to(k_len))), draw(st.none() | per_sample(_up_to(q_len)))
         return name, {"key_lengths": keys, "query_lengths": queries, "side": draw(st.sampled_from(["right", "left"]))}
@@ -131,7 +141,7 @@ def mask_part(draw, name, shape, spans="qk"):
 @st.composite
 def masks(draw, names):
     """((B, H, Tq, Tk), parts) with one part for each name."""
-    batch = 1 if "Packed" in names else draw(st.integers(1, 3))
+    batch = 1 if {"Packed", "Restart"} & set(names) else draw(st.integers(1, 3))
     shape = (batch, draw(st.integers(1, 3)), draw(st.integers(0, 20)), draw(st.integers(0, 20)))
     spans = draw(st.sampled_from(["qk", "k", "q", ""]))
     return shape, [draw(mask_part(name, shape, spans)) for name in names]

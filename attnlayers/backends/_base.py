@@ -63,6 +63,10 @@ class AttentionCall:
         return query, key, value
 
     @property
+    def _is_empty(self) -> bool:
+        return self.query.numel() == 0 or self.key.numel() == 0
+
+    @property
     def _scoring(self) -> Scoring:
         return Scoring(self.scale, self.softcap)
 

@@ -1,42 +1,39 @@
-"""The position term of Transformer-XL's scores, as a bias."""
+"""The products of each query with a table's entry for each key, as in Transformer-XL."""
 
 import torch
 from torch import Tensor
 
-from ..kernels.bias_levels import row_levels
-from ..masks._lowered import LoweredMask
-
 _ALIGNMENT = 8  # cuBLAS's fast kernels need rows of whole 16-byte pieces
 
 
-def position_bias(
-    query: Tensor, table: Tensor, first_diagonal: int, k_len: int, bias: Tensor | None, mask: LoweredMask
-) -> Tensor:
-    """(B, H, Tq, Tk): query[i] · table[j - i - first_diagonal], plus `bias` less its level under `mask`.
+def relative_scores(query: Tensor, table: Tensor, entries: int | Tensor, k_len: int) -> Tensor:
+    """(B, H, Tq, Tk): query[i] · table[n], with n clamped to the table. Shapes are as in `Term`.
 
-    `query` is (B, H, Tq, D) and `table` (B or 1, n, H, D). Diagonals beyond the table get its nearest row.
+    `entries` holds n, as (B or 1, 1, Tq, Tk). An int stands for n = j - i + entries.
     """
-    batch, heads, q_len, head_dim = query.shape
+    q_len, last = query.shape[2], table.shape[1] - 1
+    if isinstance(entries, Tensor):
+        products, entries = _products(query, table), entries.clamp(0, last)
+        batch, heads = torch.broadcast_shapes(products.shape[:2], entries.shape[:2])
+        return products.expand(batch, heads, -1, -1).gather(3, entries.expand(batch, heads, -1, -1))
     width = q_len + k_len + 1
     if not torch.compiler.is_compiling():
         width += -width % _ALIGNMENT
-    first_row = -q_len - first_diagonal
-    rows = torch.arange(first_row, first_row + width, device=table.device).clamp(0, table.shape[1] - 1)
-    columns = table.index_select(1, rows).permute(0, 2, 3, 1)
-    if table.shape[0] == 1:  # one product for each head, so that the table is not copied for each sample
-        by_head = query.transpose(0, 1).reshape(heads, batch * q_len, head_dim)
-        products = torch.bmm(by_head, columns[0]).view(heads, batch, q_len, width)
-        scores = _by_key(products, k_len).transpose(0, 1)
-    else:
-        scores = _by_key(query @ columns, k_len)
-    if bias is None:
-        return scores
-    # The sum would no longer be `finfo.min`, which hides a key.
-    bias = bias.masked_fill(bias <= torch.finfo(bias.dtype).min, -torch.inf)
-    bias = bias.to(torch.promote_types(bias.dtype, scores.dtype))
-    if k_len > 0:
-        bias = bias - row_levels(bias, mask.to_dense(q_len, k_len, query.device))
-    return scores + bias
+    rows = torch.arange(entries - q_len, entries - q_len + width, device=table.device).clamp(0, last)
+    return _by_key(_products(query, table.index_select(1, rows)), k_len)
+
+
+def _products(query: Tensor, table: Tensor) -> Tensor:
+    """(B, H, Tq, N), contiguous within a head."""
+    (batch, heads, q_len, head_dim), columns = query.shape, table.permute(0, 2, 3, 1)
+    if head_dim == 1:
+        return (query * columns.contiguous()).contiguous()
+    if table.shape[0] > 1 or (heads == 1 and table.shape[2] > 1):
+        return query @ columns
+    # One product for each head, so that the table is not copied for each sample.
+    by_head = query.transpose(0, 1).reshape(heads, batch * q_len, head_dim)
+    products = torch.bmm(by_head, columns[0].expand(heads, -1, -1))
+    return products.view(heads, batch, q_len, table.shape[1]).transpose(0, 1)
 
 
 def _by_key(products: Tensor, k_len: int) -> Tensor:

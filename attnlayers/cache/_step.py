@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..biases._base import AnyBias, parts_of, tensors_of
 from ..masks import Mask
 from ..masks._base import Dense, Intersection, as_mask
 from ..masks._cached import CacheSlots
@@ -53,7 +54,7 @@ class Step:
             )
 
     def extend(
-        self, layer: nn.Module, query: Tensor, new: Pair, mask: Mask | Tensor | None, bias: Tensor | None, whole: bool
+        self, layer: nn.Module, query: Tensor, new: Pair, mask: Mask | Tensor | None, bias: AnyBias, whole: bool
     ) -> tuple[Tensor, Tensor, Mask]:
         """Adds a layer's new keys and values. Returns all of them, and the mask to attend to them with.
 
@@ -66,7 +67,7 @@ class Step:
             raise ValueError("one attention layer ran twice in a call with cache=; each use needs a cache of its own")
         mask = None if mask is None else as_mask(mask)
         whole = self._spans_the_slots(mask, bias) or whole
-        trains = torch.is_grad_enabled() and _trains(layer, query, *new, bias)
+        trains = torch.is_grad_enabled() and _trains(layer, query, *new, *tensors_of(bias))
         key, value = self.extended[layer] = storage.extend(layer, new, placement, trains)
         slots = placement.slots
         if self.limit is not None:
@@ -76,10 +77,10 @@ class Step:
                 slots = CacheSlots(slots.offset, slots.position, LoweredMask(keys=Span(None, self.positions.after)), [])
         return key, value, slots if mask is None else Intersection(mask, slots)
 
-    def _spans_the_slots(self, mask: Mask | None, bias: Tensor | None) -> bool:
-        planes = [] if mask is None else [("mask", part.visible) for part in mask._parts() if isinstance(part, Dense)]
+    def _spans_the_slots(self, mask: Mask | None, bias: AnyBias) -> bool:
+        planes = [] if mask is None else [("mask", part.visible) for part in mask._leaves() if isinstance(part, Dense)]
         spans = False
-        for name, plane in [*planes, ("attn_bias", bias)]:
+        for name, plane in planes + [("attn_bias", part) for part in parts_of(bias)]:
             if not isinstance(plane, Tensor) or plane.dim() < 2 or (plane.dim() == 4 and plane.shape[3] == 1):
                 continue
             if self.limit is None or self.tokens.first is not None:
@@ -93,11 +94,11 @@ class Step:
             spans = True
         return spans
 
-    def recalled(self, layer: nn.Module, query: Tensor, inputs: Pair, bias: Tensor | None) -> Pair | None:
+    def recalled(self, layer: nn.Module, query: Tensor, inputs: Pair, bias: AnyBias) -> Pair | None:
         """A cross-attention layer's keys and values; None if it has to project `inputs`, and `remember` them."""
         if self.recall is None:
             self.recall = Recall(self.owner, self.track.memories)
-        return self.recall.heads(layer, inputs, torch.is_grad_enabled() and _trains(layer, query, bias))
+        return self.recall.heads(layer, inputs, torch.is_grad_enabled() and _trains(layer, query, *tensors_of(bias)))
 
     def remember(self, layer: nn.Module, inputs: Pair, heads: Pair) -> Pair:
         assert self.recall is not None

@@ -1,10 +1,14 @@
 """The `naive` backend a few query rows at a time, so that memory stays linear in the length."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .._validation import checked_call
 from ..backends import AttentionCall
 from ..backends._registry import choose
+from ..biases._base import Bias
+from ..functional import attention
 from ..masks import Mask
 from ..masks._cropped import cropped, cropped_plane
 
@@ -17,13 +21,16 @@ def attention_by_rows(
     value: Tensor,
     *,
     mask: Mask | Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Bias | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     backend: str,
 ) -> Tensor:
+    if isinstance(bias, Bias):  # it goes by blocks of rows itself
+        options: dict[str, Any] = {"scale": scale, "dropout_p": dropout_p, "softcap": softcap, "sinks": sinks}
+        return attention(query, key, value, mask=mask, bias=bias, backend=backend, **options)
     call = checked_call(query, key, value, mask, bias, scale, dropout_p, softcap, sinks, False)
     batch, heads, q_len, _ = query.shape
     step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * key.shape[2]))

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import UnsupportedError
+from ..biases._base import AnyBias
 from ..layers import MultiHeadAttention, RelPositionMultiHeadAttention
 from ..layers._switch import attention_layers
 from ..masks import Mask
+from ..masks._lowered import Extent
+from ..masks._offsets import query_offset
 from ._refusals import check_model, overridden
 from ._ring import Group, Ring
 from ._ring_attention import ring_attention
@@ -48,7 +51,7 @@ def _attend(
     ring: Ring,
     *heads: Tensor,
     mask: Mask | Tensor | None = None,
-    attn_bias: Tensor | None = None,
+    attn_bias: AnyBias = None,
     need_weights: bool = False,
 ) -> tuple[object, None]:
     if need_weights:
@@ -63,9 +66,9 @@ def _query_positions(
     layer: MultiHeadAttention, ring: Ring, query: Tensor, key: Tensor, mask: Mask | Tensor | None
 ) -> Tensor:
     """In the whole sequence. Rotary takes its positions from here."""
-    offset = (key.shape[2] - query.shape[2]) * ring.size
-    chunks = ring.chunks(query.shape[2], ring.rank)
-    return torch.cat([torch.arange(c.start + offset, c.stop + offset, device=query.device) for c in chunks])[None]
+    whole = Extent(None, None, query.shape[2] * ring.size, key.shape[2] * ring.size, query.device)
+    positions = torch.arange(whole.q_len, device=query.device)[None] + query_offset(mask, whole)
+    return torch.cat([positions[:, chunk] for chunk in ring.chunks(query.shape[2], ring.rank)], 1)
 
 
 def _refuse_cache(*_: object) -> NoReturn:

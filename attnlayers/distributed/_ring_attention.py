@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from .._validation import checked_call
+from .._autocast import without_autocast
+from .._validation import checked_call, lowered_bias
 from ..backends import AttentionCall, UnsupportedError, _registry
-from ..biases._tensors import checked_bias
-from ..functional import _without_autocast
+from ..biases._base import Bias
+from ..biases._lowered import LoweredBias
 from ..masks import Mask
 from ..masks._base import as_mask
-from ..masks._cropped import cropped, cropped_plane, visible_diagonals
+from ..masks._cropped import cropped, cropped_plane
 from ..masks._lowered import Extent, LoweredMask
+from ..masks._offsets import visible_diagonals
 from ._draws import seed_for_this_rank
 from ._ring import Group, Ring
 from ._ring_passes import Plan, RingPasses
@@ -24,7 +26,7 @@ def ring_attention(
     group: Group,
     *,
     mask: Mask | Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Bias | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     softcap: float | None = None,
@@ -46,21 +48,23 @@ def ring_attention(
 
     whole = Extent(batch, heads, q_len * ring.size, k_len * ring.size, device)
     call._mask = LoweredMask() if mask is None else as_mask(mask)._lower(whole)
-    if bias is not None:
-        call.bias = _with_exact_gradient(checked_bias(bias, (batch, heads, whole.q_len, whole.k_len), device))
-    _check_supported(call, backend)
+    plane, terms = lowered_bias(bias, call, mask, ring.size)
+    call.bias = None if plane is None else _with_exact_gradient(plane)
+    lowered = LoweredBias(call.bias, terms)
+    _check_supported(call, lowered, backend)
 
     # Cropping copies the mask's bounds, which the caller may change before backward, and keeps only this rank's rows.
     strips = [cropped(call._mask, rows, slice(0, whole.k_len)).lowered for rows in ring.chunks(q_len, ring.rank)]
     plan = Plan(
         ring=ring,
         masks=[strip._replace(dense=call._with(_mask=strip)._dense_to_keep()) for strip in strips],
+        bias=lowered.with_tensors([None] * len(lowered.tensors())),
         diagonals=visible_diagonals(mask, whole.q_len, whole.k_len),
         options={"scale": call.scale, "dropout_p": call.dropout_p, "softcap": call.softcap, "backend": backend},
         seed=seed_for_this_rank() if call.dropout_p else None,
     )
-    with _without_autocast(call.query):
-        out, lse = RingPasses.apply(call.query, call.key, call.value, call.bias, call.sinks, plan)
+    with without_autocast(device):
+        out, lse = RingPasses.apply(call.query, call.key, call.value, call.sinks, plan, *lowered.tensors())
     return (out, lse) if return_lse else out
 
 
@@ -71,7 +75,7 @@ def _with_exact_gradient(bias: Tensor) -> Tensor:
     return bias.float().masked_fill(bias == torch.finfo(bias.dtype).min, -torch.inf)
 
 
-def _check_supported(call: AttentionCall, backend: str) -> None:
+def _check_supported(call: AttentionCall, bias: LoweredBias, backend: str) -> None:
     """Every rank asks about the same block, so all refuse together, even those that would have nothing to compute."""
     rows, keys = slice(0, call.query.shape[2] // 2), slice(0, call.key.shape[2] // 2)
     if (blocks := call._mask.blocks) is not None and (rows.stop % blocks.rows or keys.stop % blocks.columns):
@@ -79,11 +83,14 @@ def _check_supported(call: AttentionCall, backend: str) -> None:
             f"BlockSparse: half of a rank's share, {rows.stop} queries and {keys.stop} keys, must be whole blocks of "
             f"{(blocks.rows, blocks.columns)}; pad the sequence, or use smaller blocks"
         )
+    plane = None if bias.plane is None else cropped_plane(bias.plane, rows, keys)
+    if bias.terms:  # stands for their dense form
+        plane = bias.terms[0].table.new_zeros(()).expand(1, call.query.shape[1], rows.stop, keys.stop)
     first_block = call._with(
         query=call.query[:, :, rows],
         key=call.key[:, :, keys],
         value=call.value[:, :, keys],
-        bias=None if call.bias is None else cropped_plane(call.bias, rows, keys),
+        bias=plane,
         sinks=None,
         return_lse=True,
         _mask=cropped(call._mask, rows, keys).lowered,

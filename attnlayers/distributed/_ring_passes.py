@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._autocast import without_autocast
 from .._replay import drawing_from
-from ..functional import _without_autocast, attention
-from ..masks._cropped import Lowered, cropped, cropped_plane
+from ..biases._base import as_bias
+from ..biases._lowered import LoweredBias
+from ..functional import attention
+from ..masks._cropped import Lowered, cropped
 from ..masks._lowered import LoweredMask
 from ._ring import Ring
 
@@ -16,6 +19,7 @@ from ._ring import Ring
 class Plan(NamedTuple):
     ring: Ring
     masks: list[LoweredMask]  # each of this rank's two chunks of queries, over all keys
+    bias: LoweredBias  # without its tensors, which autograd keeps
     diagonals: tuple[int, int]  # bounds on the visible j - i
     options: dict[str, Any]  # for `attention`
     seed: Tensor | None
@@ -30,9 +34,9 @@ class Plan(NamedTuple):
                 if max(first, lowest) <= min(last, highest):
                     yield _Block(rows, keys, whole_rows, whole_keys, cropped(mask, slice(0, q_len // 2), whole_keys))
 
-    def attend(self, block: "_Block", parts: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        query, key, value, bias = parts
-        return attention(query, key, value, mask=block.mask, bias=bias, return_lse=True, **self.options)
+    def attend(self, block: "_Block", heads: Sequence[Any], bias: LoweredBias) -> tuple[Tensor, Tensor]:
+        query, key, value = heads
+        return attention(query, key, value, mask=block.mask, bias=as_bias(bias), return_lse=True, **self.options)
 
 
 class _Block(NamedTuple):
@@ -42,10 +46,12 @@ class _Block(NamedTuple):
     whole_keys: slice
     mask: Lowered
 
-    def parts(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> list[Any]:
-        """Views of the operands, or of their gradients."""
-        bias = None if bias is None else cropped_plane(bias, self.whole_rows, self.whole_keys)
-        return [query[:, :, self.rows], key[:, :, self.keys], value[:, :, self.keys], bias]
+    def heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Any]:
+        """Views of these, or of their gradients."""
+        return [query[:, :, self.rows], key[:, :, self.keys], value[:, :, self.keys]]
+
+    def of(self, bias: LoweredBias) -> LoweredBias:
+        return bias.cropped(self.whole_rows, self.whole_keys)
 
 
 def _halves(length: int) -> tuple[slice, slice]:
@@ -80,7 +86,7 @@ def _sum_for(tensor: Tensor) -> Tensor:
 class RingPasses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, sinks: Tensor | None, plan: Plan
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, plan: Plan, *bias_tensors: Any
     ) -> tuple[Tensor, Tensor]:
         batch, heads, q_len, _ = query.shape
         wide = torch.promote_types(query.dtype, torch.float32)
@@ -90,17 +96,17 @@ class RingPasses(torch.autograd.Function):
         denominator = _Denominator(row_max, torch.zeros_like(row_max))
         if sinks is not None:
             denominator.add(sinks.to(wide)[:, None])  # a part whose output is 0
-        visiting = [key, value]
+        visiting, bias = [key, value], plan.bias.with_tensors(bias_tensors)
         with drawing_from(plan.seed, query.device):
             for step in range(plan.ring.size):
                 arrival = plan.ring.pass_on(visiting if step + 1 < plan.ring.size else [])
                 for block in plan.blocks(step, q_len, key.shape[2]):
-                    part, part_lse = plan.attend(block, block.parts(query, visiting[0], visiting[1], bias))
+                    part, part_lse = plan.attend(block, block.heads(query, *visiting), block.of(bias))
                     # In place, unlike `merge_attention`, which would pass over the output several times.
                     out[:, :, block.rows].lerp_(part.to(wide), denominator.of(block.rows).add(part_lse)[..., None])
                 visiting = arrival()
         # Not rounded, so that the parts' differences from it sum to 0 in backward.
-        ctx.save_for_backward(query, key, value, bias, sinks, out, *denominator)
+        ctx.save_for_backward(query, key, value, sinks, out, *denominator, *bias_tensors)
         ctx.plan = plan
         return out.to(query.dtype), denominator.row_max + denominator.total.log()
 
@@ -108,21 +114,24 @@ class RingPasses(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("ring_attention has no second derivative, so its backward takes no create_graph=True")
-        query, key, value, bias, sinks, out, row_max, total = ctx.saved_tensors
-        plan, denominator = ctx.plan, _Denominator(row_max, total)
+        query, key, value, sinks, out, row_max, total, *bias_tensors = ctx.saved_tensors
+        plan, denominator, bias = ctx.plan, _Denominator(row_max, total), ctx.plan.bias.with_tensors(bias_tensors)
         d_out = d_out.to(out.dtype)
         baseline = d_lse - (d_out * out).sum(3)
-        d_query, d_bias = _sum_for(query), _sum_for(bias) if ctx.needs_input_grad[3] else None
+        d_query = _sum_for(query)
+        d_bias = [
+            _sum_for(t) if wants else None for t, wants in zip(bias_tensors, ctx.needs_input_grad[5:], strict=True)
+        ]
         visiting, d_finished = [key, value], list[Tensor]()
-        with _without_autocast(query), drawing_from(plan.seed, query.device):
+        with without_autocast(query.device), drawing_from(plan.seed, query.device):
             for step in range(plan.ring.size):
                 # Gradients follow their keys one step behind, so that both travel while this rank computes.
                 arrival = plan.ring.pass_on([*d_finished, *(visiting if step + 1 < plan.ring.size else [])])
                 d_finished = [_sum_for(key), _sum_for(value)]
                 for block in plan.blocks(step, query.shape[2], key.shape[2]):
-                    parts = block.parts(query, visiting[0], visiting[1], bias)
-                    sums = block.parts(d_query, d_finished[0], d_finished[1], d_bias)
-                    _add_gradients(plan, block, parts, sums, d_out, baseline, denominator)
+                    heads, sums = block.heads(query, *visiting), block.heads(d_query, *d_finished)
+                    sums += bias.cropped_sums(d_bias, block.whole_rows, block.whole_keys)
+                    _add_gradients(plan, block, heads, block.of(bias), sums, d_out, baseline, denominator)
                 visiting = arrival()
                 if step > 0:
                     for gradient in d_finished:
@@ -131,28 +140,29 @@ class RingPasses(torch.autograd.Function):
         d_sinks = (
             None if sinks is None else (denominator.weight(sinks.to(row_max.dtype)[:, None]) * baseline).sum((0, 2))
         )
-        return d_query, d_key, d_value, d_bias, d_sinks, None  # autograd casts them to their inputs' dtypes
+        return d_query, d_key, d_value, d_sinks, None, *d_bias  # autograd casts them to their inputs' dtypes
 
 
 def _add_gradients(
     plan: Plan,
     block: _Block,
-    parts: list[Any],
+    heads: list[Any],
+    bias: LoweredBias,
     sums: list[Any],
     d_out: Tensor,
     baseline: Tensor,
     denominator: _Denominator,
 ) -> None:
     """Runs the block again and differentiates it, which any backend can do. Keeping its graph would keep its keys."""
-    leaves = [
-        part if total is None else part.detach().requires_grad_() for part, total in zip(parts, sums, strict=True)
-    ]
+    pairs = zip(heads + bias.tensors(), sums, strict=True)
+    parts = [part if part is None else part.detach().requires_grad_(total is not None) for part, total in pairs]
     with torch.enable_grad():
-        part, part_lse = plan.attend(block, leaves)
+        part, part_lse = plan.attend(block, parts[:3], bias.with_tensors(parts[3:]))
     weight, d_out = denominator.of(block.rows).weight(part_lse), d_out[:, :, block.rows]
     d_part = (weight[..., None] * d_out).to(part.dtype)
     d_part_lse = weight * ((d_out * part).sum(3) + baseline[:, :, block.rows])
+    leaves = [leaf for leaf in parts if leaf is not None and leaf.requires_grad]
     sums = [total for total in sums if total is not None]
-    gradients = torch.autograd.grad((part, part_lse), leaves[: len(sums)], (d_part, d_part_lse))
+    gradients = torch.autograd.grad((part, part_lse), leaves, (d_part, d_part_lse))
     for total, gradient in zip(sums, gradients, strict=True):
         total += gradient

@@ -3,11 +3,11 @@
 Methods are replaced on the instance, since FSDP2 replaces the class.
 """
 
-import operator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,11 +15,13 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .._checks import describe
 from .._replay import drawing_from
+from ..biases._base import AnyBias, Bias, Sum
+from ..biases._terms import ALiBi, paper_slopes
 from ..layers import MultiHeadAttention
 from ..layers._arguments import check_sequences
 from ..layers._feed_forward import FeedForward
 from ..masks import BlockSparse, Mask
-from ..masks._base import Dense, as_mask
+from ..masks._base import Dense, Intersection, Union, as_mask
 from ._draws import dropout_alike, seed_for_this_rank
 
 
@@ -61,13 +63,12 @@ def _attention_forward(
     query: Tensor,
     *inputs: Any,
     mask: Mask | Tensor | None = None,
-    attn_bias: Tensor | None = None,
+    attn_bias: AnyBias = None,
     **options: Any,
 ) -> Any:
     check_sequences("query", query, layer.embed_dim)
     mask = None if mask is None else _own_mask(as_mask(mask), layer.num_heads, mesh)
-    if isinstance(attn_bias, Tensor):
-        attn_bias = _own_heads("attn_bias", _summing_gradients(attn_bias, mesh), layer.num_heads, mesh)
+    attn_bias = _own_bias(attn_bias, query, layer.num_heads, mesh)
     with _drawing_apart(layer.training and layer.dropout > 0, query):
         result: Any = type(layer).forward(layer, query, *inputs, mask=mask, attn_bias=attn_bias, **options)
     if isinstance(result, Tensor):
@@ -80,27 +81,39 @@ def _summing_gradients(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     return _replicated(tensor, mesh).to_local(grad_placements=[Partial()]) if tensor.requires_grad else tensor
 
 
-def _is_per_head(plane: Tensor) -> bool:
-    return plane.dim() == 4 and plane.shape[1] != 1
-
-
-def _own_heads(name: str, plane: Tensor, heads: int, mesh: DeviceMesh) -> Tensor:
-    if not _is_per_head(plane):
-        return plane
-    if plane.shape[1] != heads:
-        raise ValueError(f"{name} must have 1 head or all {heads}, on every rank, got {describe(plane)}")
-    return plane.narrow(1, mesh.get_local_rank() * heads // mesh.size(), heads // mesh.size())
+def _own_heads(name: str, tensor: Tensor, heads: int, mesh: DeviceMesh, dim: int = 1) -> Tensor:
+    if tensor.shape[dim] == 1:
+        return tensor
+    if tensor.shape[dim] != heads:
+        raise ValueError(f"{name} must have 1 head or all {heads}, on every rank, got {describe(tensor)}")
+    return tensor.narrow(dim, mesh.get_local_rank() * heads // mesh.size(), heads // mesh.size())
 
 
 def _own_mask(mask: Mask, heads: int, mesh: DeviceMesh) -> Mask:
-    def own(part: Mask) -> Mask:
-        if isinstance(part, Dense):
-            return Dense(_own_heads("mask", part.visible, heads, mesh))
-        if (layout := part._layout) is not None and _is_per_head(layout.visible):
-            return BlockSparse(_own_heads("layout", layout.visible, heads, mesh), (layout.rows, layout.columns))
-        return part
+    if isinstance(mask, (Intersection, Union)):
+        return type(mask)(_own_mask(mask.first, heads, mesh), _own_mask(mask.second, heads, mesh))
+    if isinstance(mask, Dense) and mask.visible.dim() == 4:
+        return Dense(_own_heads("mask", mask.visible, heads, mesh))
+    if (layout := mask._layout) is not None and layout.visible.shape[1] != 1:
+        return BlockSparse(_own_heads("layout", layout.visible, heads, mesh), (layout.rows, layout.columns))
+    return mask
 
-    return reduce(operator.and_, map(own, mask._parts()))
+
+def _own_bias(bias: AnyBias, x: Tensor, heads: int, mesh: DeviceMesh) -> AnyBias:
+    if isinstance(bias, Tensor):
+        bias = _summing_gradients(bias, mesh)
+        return _own_heads("attn_bias", bias, heads, mesh) if bias.dim() == 4 else bias
+    if isinstance(bias, Sum):
+        return Sum(*(_own_bias(part, x, heads, mesh) for part in bias.parts))
+    if not isinstance(bias, Bias):
+        return bias
+    arguments = dict(vars(bias))
+    if isinstance(bias, ALiBi) and not isinstance(bias.slopes, Tensor):
+        arguments["slopes"] = paper_slopes(bias.slopes, torch.promote_types(x.dtype, torch.float32), x.device)
+    for name, dim in bias._HEAD_DIMS:
+        if arguments[name] is not None:
+            arguments[name] = _own_heads(name, _summing_gradients(arguments[name], mesh), heads, mesh, dim)
+    return type(bias)(**arguments)
 
 
 def _project(layer: MultiHeadAttention, mesh: DeviceMesh, query: Tensor, key: Tensor, value: Tensor) -> Any:

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, dropout_rate, flag, integer
+from ..biases._base import Bias
 from ..cache._kv_cache import KVCache, as_one_step
 from ..cache._step import Step
-from ..functional import _attention_weights
+from ..functional import _attention_weights, _dense_bias
 from ..masks import Mask, Packed
-from ..masks._cached import query_offset
+from ..masks._lowered import Extent
+from ..masks._offsets import query_offset
 from ._arguments import check_sequences, epsilon
 from ._rotary import RotaryEmbedding, turned
 from ._switch import Switchable
@@ -86,7 +88,7 @@ class MultiHeadAttention(Switchable):
         value: Tensor | None = None,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
         need_weights: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor | None]:
@@ -97,7 +99,7 @@ class MultiHeadAttention(Switchable):
             key: (B, Tk, kv_dim); by default `query`.
             value: (B, Tk, kv_dim); by default `key`.
             mask: a `Mask`, or a bool tensor that is True where visible: (Tq, Tk) or broadcastable 4-D.
-            attn_bias: added to the scores; (Tq, Tk) or broadcastable 4-D.
+            attn_bias: added to the scores: (Tq, Tk), broadcastable 4-D, or a position term.
             cache: gains the new keys and values. If `key` is not `query`, it keeps their projections instead.
             need_weights: also compute the (B, H, Tq, Tk) weights before dropout.
         """
@@ -115,7 +117,10 @@ class MultiHeadAttention(Switchable):
                 heads, visible = self._heads_with_history(inputs, cache._step, mask, attn_bias, need_weights)
             else:
                 heads, visible = self._heads_with_memory(inputs, cache._step, mask, attn_bias)
-            out, weights = self.attend(*heads, mask=visible, attn_bias=attn_bias, need_weights=need_weights)
+            bias = attn_bias
+            if isinstance(bias, Bias) and not _is_ours(self, "attend"):  # an override may take it for a tensor
+                bias = _dense_bias(heads[0], heads[1], visible, bias)
+            out, weights = self.attend(*heads, mask=visible, attn_bias=bias, need_weights=need_weights)
             out = self.out_proj(out.transpose(1, 2).flatten(2))
             return (out, weights) if need_weights else out
 
@@ -137,7 +142,7 @@ class MultiHeadAttention(Switchable):
         value: Tensor,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Turns heads into the (B, H, Tq, head_dim) output and the weights, or None. Override it to change scores."""
@@ -145,14 +150,16 @@ class MultiHeadAttention(Switchable):
         out = self._attention(query, key, value, mask=mask, bias=attn_bias, dropout_p=dropout_p, backend=self.backend)
         return out, _attention_weights(query, key, mask, attn_bias) if need_weights else None
 
+    _own_methods: tuple[object, ...] = (project, attend)  # to tell them from a user's
+
     @staticmethod
     def query_positions(query: Tensor, key: Tensor, mask: Mask | Tensor | None) -> Tensor:
         """For `attend`'s arguments, the (B or 1, Tq) index of the key that each query lines up with, cached or not."""
-        offset = query_offset(mask, query.shape[2], key.shape[2])
+        offset = query_offset(mask, Extent(None, None, query.shape[2], key.shape[2], query.device))
         rows = torch.arange(query.shape[2], device=query.device).unsqueeze(0)
         if not torch.compiler.is_compiling() and type(offset) is int and offset == 0:
             return rows
-        return rows + (offset[:, None] if isinstance(offset, Tensor) else offset)
+        return rows + offset
 
     def _heads(self, inputs: _Inputs, mask: Mask | Tensor | None) -> _Inputs:
         query, key, value = self.project(*inputs)
@@ -160,17 +167,18 @@ class MultiHeadAttention(Switchable):
             return query, key, value
         # Scores depend on distances only, so positions need not restart after left padding or in a pack.
         positions = self.query_positions(key, key, None)
-        if inputs[1] is inputs[0]:
+        parts = mask._parts() if isinstance(mask, Mask) else []
+        restarts = [part.restart for part in parts if isinstance(part, Packed) and part.key_cu_seqlens is not None]
+        if inputs[1] is inputs[0] and not any(restarts):
             query, key = turned(self.rotary, [query, key], positions, {})
             return query, key, value
-        parts = mask._parts() if isinstance(mask, Mask) else []
-        if any(isinstance(part, Packed) and part.key_cu_seqlens is not None for part in parts):
-            raise ValueError("rotary cannot line up queries with keys that are packed apart, by key_cu_seqlens")
-        (query,) = turned(self.rotary, [query], self.query_positions(query, key, None), {})
+        if not all(restarts):
+            raise ValueError("rotary cannot line up queries with keys that are packed apart, without restart=True")
+        (query,) = turned(self.rotary, [query], self.query_positions(query, key, mask), {})
         return query, turned(self.rotary, [key], positions, {})[0], value
 
     def _heads_with_history(
-        self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | None, need_weights: bool
+        self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | Bias | None, need_weights: bool
     ) -> tuple[_Inputs, Mask]:
         query, key, value = self.project(*inputs)
         step.check_tokens(key)
@@ -180,7 +188,7 @@ class MultiHeadAttention(Switchable):
         return (query, key, value), mask
 
     def _heads_with_memory(
-        self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | None
+        self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | Bias | None
     ) -> tuple[_Inputs, Mask]:
         if self.rotary is not None:
             raise ValueError("with cache=, rotary serves self-attention only; leave key out, or drop rotary")
@@ -188,7 +196,7 @@ class MultiHeadAttention(Switchable):
         if (kept := step.recalled(self, query, (key, value), bias)) is None:
             heads = self.project(query, key, value)
             heads = heads[0], *step.remember(self, (key, value), (heads[1], heads[2]))
-        elif _projects_as_usual(self):
+        elif _is_ours(self, "project"):
             heads = self._query_heads(query), *kept
         else:  # an override may change the query too
             heads = self.project(query, key[:, :0], value[:, :0])[0], *kept
@@ -225,11 +233,11 @@ class MultiHeadAttention(Switchable):
         )
 
 
-def _projects_as_usual(layer: MultiHeadAttention) -> bool:
-    if type(layer).project is not MultiHeadAttention.project:
+def _is_ours(layer: MultiHeadAttention, method: str) -> bool:
+    if not any(getattr(type(layer), method) is own for own in layer._own_methods):
         return False
-    # Tensor parallelism wraps the method on the instance, and leaves the heads as they are.
-    own = layer.__dict__.get("project")
+    # Tensor and context parallelism wrap methods on the instance, and keep their meaning.
+    own = layer.__dict__.get(method)
     return own is None or (isinstance(own, partial) and own.func.__module__.startswith("attnlayers.distributed"))
 
 

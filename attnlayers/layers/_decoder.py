@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import dropout_rate, flag, integer
+from ..biases._base import Bias
 from ..cache._kv_cache import KVCache, as_one_step, cache_argument
 from ..masks import Causal, Mask
 from ._arguments import check_sequences, epsilon
@@ -101,9 +102,9 @@ class TransformerDecoderLayer(HoldsAttention):
         memory: Tensor | None = None,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         memory_mask: Mask | Tensor | None = None,
-        memory_bias: Tensor | None = None,
+        memory_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape.
@@ -132,7 +133,9 @@ class TransformerDecoderLayer(HoldsAttention):
 
         return as_one_step(cache, self, x, mask, run)
 
-    def _check_memory(self, x: Tensor, memory: Tensor | None, mask: Mask | Tensor | None, bias: Tensor | None) -> None:
+    def _check_memory(
+        self, x: Tensor, memory: Tensor | None, mask: Mask | Tensor | None, bias: Tensor | Bias | None
+    ) -> None:
         if self.cross_attn is None:
             if memory is not None or mask is not None or bias is not None:
                 raise ValueError("with cross_attention=False, memory, memory_mask and memory_bias must be None")
@@ -218,9 +221,9 @@ class TransformerDecoder(HoldsAttention):
         memory: Tensor | None = None,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         memory_mask: Mask | Tensor | None = None,
-        memory_bias: Tensor | None = None,
+        memory_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape. Every block gets the same memory, masks, biases and cache."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import dropout_rate, flag, integer
+from ..biases._base import Bias
 from ..cache._kv_cache import KVCache, as_one_step, cache_argument
 from ..masks import Mask
 from ._arguments import check_sequences, epsilon
@@ -92,7 +93,7 @@ class TransformerEncoderLayer(HoldsAttention):
         x: Tensor,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape. The other arguments go to `self_attn`."""
@@ -174,7 +175,7 @@ class TransformerEncoder(HoldsAttention):
         x: Tensor,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape. Every block gets the same `mask`, `attn_bias` and `cache`."""

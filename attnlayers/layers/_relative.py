@@ -5,9 +5,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from ..biases._base import Bias
 from ..masks import Mask
-from ..masks._cached import query_offset
-from ..masks._cropped import visible_diagonals, visible_distances
+from ..masks._lowered import Extent
+from ..masks._offsets import query_offset, visible_diagonals, visible_distances
 from ._attention import MultiHeadAttention
 from ._relative_attention import relative_attention
 
@@ -71,12 +72,13 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
         value: Tensor,
         *,
         mask: Mask | Tensor | None = None,
-        attn_bias: Tensor | None = None,
+        attn_bias: Tensor | Bias | None = None,
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        table, first_diagonal = self._table(mask, query.shape[2], key.shape[2], query.device)
+        table, first_diagonal, offset = self._table(mask, query.shape[2], key.shape[2], query.device)
         return relative_attention(
             *(query, key, value, *self._biases(), table.unflatten(2, (-1, self.head_dim)), first_diagonal),
+            offset=offset,
             mask=mask,
             bias=attn_bias,
             dropout_p=self.dropout if self.training else 0.0,
@@ -84,23 +86,25 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
             need_weights=need_weights,
         )
 
+    _own_methods = (MultiHeadAttention.project, attend)
+
     def _biases(self) -> tuple[Tensor, Tensor]:
         """Under tensor parallelism they are DTensors, and the heads are this rank's."""
         u, v = (bias.to_local() if hasattr(bias, "to_local") else bias for bias in (self.pos_bias_u, self.pos_bias_v))
         return u, v
 
-    def _table(self, mask: Mask | Tensor | None, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, int]:
-        """The projected sinusoids of the diagonals j - i that may be visible, and the first of those."""
+    def _table(
+        self, mask: Mask | Tensor | None, q_len: int, k_len: int, device: torch.device
+    ) -> tuple[Tensor, int, Tensor | None]:
+        """The projected sinusoids of each j - i - offset that may be visible, the first of those, and the offset."""
+        offset = query_offset(mask, Extent(None, None, q_len, k_len, device))
+        if isinstance(offset, Tensor):  # samples or sequences are each at their own place
+            behind, ahead = visible_distances(mask, k_len + q_len, q_len)
+            return self._projected(torch.arange(behind, -ahead - 1, -1, device=device)), -behind, offset
         lowest, highest = visible_diagonals(mask, q_len, k_len)
         lowest = min(lowest, k_len)
         diagonals = lowest + torch.arange(max(highest - lowest + 1, 1), device=device)
-        offset = query_offset(mask, q_len, k_len)
-        if not isinstance(offset, Tensor):
-            return self._projected(offset - diagonals), lowest
-        # Each sample is at its own place in the cache. They share one projection, of every distance that can occur.
-        behind, ahead = visible_distances(mask, k_len + q_len, q_len)
-        by_distance = self._projected(torch.arange(-ahead, behind + 1, device=device))[0]
-        return by_distance[(offset[:, None] - diagonals + ahead).clamp(0, ahead + behind)], lowest
+        return self._projected(offset - diagonals), lowest, None
 
     def _projected(self, distances: Tensor) -> Tensor:
         return self.pos_proj(sinusoids(distances[None], self.embed_dim, self.pos_bias_v.dtype))

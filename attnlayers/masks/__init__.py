@@ -3,6 +3,6 @@
 from ._base import Mask
 from ._block_sparse import BlockSparse
 from ._lengths import Packed, Padding
-from ._positions import Causal, Chunked, Window
+from ._positions import Causal, Chunked, Global, Window
 
-__all__ = ["BlockSparse", "Causal", "Chunked", "Mask", "Packed", "Padding", "Window"]
+__all__ = ["BlockSparse", "Causal", "Chunked", "Global", "Mask", "Packed", "Padding", "Window"]

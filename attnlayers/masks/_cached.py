@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ._base import Dense, Mask
+from ._base import Dense, Mask, Union, lower_all
 from ._lengths import Padding
 from ._lowered import Extent, LoweredMask, Span
-from ._positions import Causal, Chunked, Positional, Window
+from ._positions import Causal, Chunked, Global, Positional, Window, placed
 
 
 class CacheSlots(Mask):
@@ -21,7 +21,7 @@ class CacheSlots(Mask):
         one_token: whether the step has one token, so that no filled slot lies ahead of query 0.
     """
 
-    _is_frame = True
+    _is_frame = _is_binding = True
     one_token = False  # for pickles that lack it
 
     def __init__(
@@ -42,7 +42,7 @@ class CacheSlots(Mask):
         return self._lower_joined([], extent)
 
     def _lower_joined(self, parts: list[Mask], extent: Extent) -> LoweredMask:
-        if torch.compiler.is_compiling() or any(isinstance(part, Dense) for part in parts):
+        if torch.compiler.is_compiling() or any(isinstance(part, (Dense, Union)) for part in parts):
             return self._intersection(parts, extent)
         # The layers of a stack share one lowering, and so its launches. An inference tensor cannot serve backward.
         key = (extent, torch.is_inference_mode_enabled(), *parts)
@@ -51,13 +51,25 @@ class CacheSlots(Mask):
         return self._seen[key]
 
     def _intersection(self, parts: list[Mask], extent: Extent) -> LoweredMask:
+        for leaf in [leaf for part in parts for leaf in part._leaves()]:
+            if not isinstance(leaf, (Positional, Padding, Dense)):
+                raise ValueError(
+                    f"a {type(leaf).__name__} mask cannot be used with cache=, which takes Causal, Window, Chunked, "
+                    "Global, Padding and bool tensors"
+                )
+            if self.history is not None and isinstance(leaf, Global):
+                raise ValueError("a rolling cache forgets the first keys, which Global shows; use rolling=False")
         if self.history is not None:
             _check_history(parts, self.history)
-        lowered = self.filled
-        for part in parts:
-            if (more := self._lower_part(part, extent)) is not None:
-                lowered = lowered.intersect(more)
-        return lowered
+        return lower_all(parts, extent, self._lower_part, self.filled)
+
+    def _placed(self, offset: int | Tensor | None, extent: Extent) -> int | Tensor:
+        """The slot that lines up with query 0, for a part with this offset."""
+        if offset is None:
+            return self.offset.unsqueeze(1) if isinstance(self.offset, Tensor) else self.offset
+        if self.history is not None:
+            raise ValueError(f"a rolling cache sets the offsets itself, so leave them None; got offset={offset!r}")
+        return placed(offset, extent)
 
     def _lower_part(self, part: Mask, extent: Extent) -> LoweredMask | None:
         """None if the part hides no more than `filled` does."""
@@ -65,17 +77,10 @@ class CacheSlots(Mask):
             if not any(part is padding for padding in self.paddings):
                 raise ValueError("with cache=, give Padding to the outermost layer, which decides what is stored")
             return None
-        if isinstance(part, (Padding, Dense)):
-            return part._lower(extent)
         if not isinstance(part, Positional):
-            raise ValueError(
-                f"a {type(part).__name__} mask cannot be used with cache=, which takes Causal, Window, Chunked, "
-                "Padding and bool tensors"
-            )
-        if part.offset is not None:
-            if self.history is not None:
-                raise ValueError(f"a rolling cache sets the offsets itself, so leave them None; got {part!r}")
             return part._lower(extent)
+        if part.offset is not None:
+            return part._lower_at(self._placed(part.offset, extent), extent)
         if self.one_token and extent.q_len == 1 and type(part) in (Causal, Window):
             behind, _ = part._reach()  # `filled` hides all that lies ahead
             if behind is None:
@@ -94,21 +99,23 @@ class CacheSlots(Mask):
         return "<the filled slots of a KVCache>"
 
 
+def _furthest_behind(parts: list[Mask]) -> int | None:
+    """None is unlimited."""
+    limits = []
+    for part in parts:
+        if isinstance(part, Positional) and (behind := part._reach()[0]) is not None:
+            limits.append(behind)
+        elif isinstance(part, Union):
+            first, second = _furthest_behind(part.first._parts()), _furthest_behind(part.second._parts())
+            limits += [] if first is None or second is None else [max(first, second)]
+    return min(limits) if limits else None
+
+
 def _check_history(parts: list[Mask], history: int) -> None:
-    reaches = [part._reach() for part in parts if isinstance(part, Positional)]
-    limits = [behind for behind, _ in reaches if behind is not None]
-    if not limits:
+    if (behind := _furthest_behind(parts)) is None:
         raise ValueError(
             "a rolling cache forgets old tokens, so the mask must hide them: "
             "add Window(left, 0) or Chunked(size, left_chunks)"
         )
-    if min(limits) > history:
-        raise ValueError(f"the mask looks back {min(limits)} tokens, but the rolling cache's capacity is {history}")
-
-
-def query_offset(mask: Mask | Tensor | None, q_len: int, k_len: int) -> int | Tensor:
-    """The index of the key that lines up with query 0, for a mask as `attend` gets it: an int, or (B,)."""
-    for part in mask._parts() if isinstance(mask, Mask) else []:
-        if isinstance(part, CacheSlots):
-            return part.offset
-    return k_len - q_len
+    if behind > history:
+        raise ValueError(f"the mask looks back {behind} tokens, but the rolling cache's capacity is {history}")

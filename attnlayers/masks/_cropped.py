@@ -5,10 +5,8 @@ from torch import Tensor
 
 from ..kernels.block_lists import Blocks, ceil_div
 from ._base import Mask
-from ._cached import query_offset
 from ._layout import Layout, lower_layouts
 from ._lowered import Extent, LoweredMask, Span
-from ._positions import positional_parts
 
 
 class Lowered(Mask):
@@ -19,28 +17,6 @@ class Lowered(Mask):
 
     def _lower(self, extent: Extent) -> LoweredMask:
         return self.lowered
-
-
-def visible_diagonals(mask: Mask | Tensor | None, q_len: int, k_len: int) -> tuple[int, int]:
-    """Bounds on j - i over what the mask shows, from what the host knows. They cross if it shows nothing."""
-    lowest, highest = 1 - q_len, k_len - 1
-    for part in positional_parts(mask):
-        offset = query_offset(mask, q_len, k_len) if part.offset is None else part.offset
-        if not isinstance(offset, Tensor):
-            behind, ahead = part._reach()
-            lowest = lowest if behind is None else max(lowest, offset - behind)
-            highest = highest if ahead is None else min(highest, offset + ahead)
-    return lowest, highest
-
-
-def visible_distances(mask: Mask | Tensor | None, behind: int, ahead: int) -> tuple[int, int]:
-    """Narrows how far a query may see behind and ahead of its own position, wherever that is."""
-    for part in positional_parts(mask):
-        if part.offset is None:
-            left, right = part._reach()
-            behind = behind if left is None else min(behind, left)
-            ahead = ahead if right is None else min(ahead, right)
-    return behind, ahead
 
 
 def cropped_plane(plane: Tensor, rows: slice, keys: slice) -> Tensor:

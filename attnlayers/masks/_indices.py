@@ -35,6 +35,15 @@ def is_readable(values: Tensor) -> bool:
     return values.is_cpu and not torch.compiler.is_compiling()
 
 
+def check_range(name: str, values: Tensor, length: int | None) -> None:
+    """Only where the host can read them. Elsewhere they are clamped."""
+    if is_readable(values):
+        outside = [value for value in values.tolist() if value < 0 or (length is not None and value > length)]
+        if outside:
+            bounds = "be at least 0" if length is None else f"lie between 0 and the sequence length, {length}"
+            raise ValueError(f"{name} must {bounds}, got {outside[0]}")
+
+
 def to_device(values: Tensor, extent: Extent, dtype: torch.dtype = torch.int64) -> Tensor:
     """The values as they are now. Only a copy to the host is waited for."""
     if values.dtype is dtype and values.device == extent.device:

@@ -1,21 +1,17 @@
 """Masks for sequences of different lengths: padded to a batch, or packed into one sample."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ._base import Mask
-from ._indices import index_vector, is_readable, per_sample, to_device
+from .._checks import flag
+from ._base import Mask, lower_all
+from ._indices import check_range, index_vector, is_readable, per_sample, to_device
 from ._lowered import Extent, LoweredMask, Span
-
-
-def _check_range(name: str, values: Tensor, limit: int) -> None:
-    if is_readable(values):
-        outside = [value for value in values.tolist() if not 0 <= value <= limit]
-        if outside:
-            raise ValueError(f"{name} must lie between 0 and the sequence length, {limit}, got {outside[0]}")
+from ._positions import Positional, placed
 
 
 class Padding(Mask):
@@ -23,6 +19,8 @@ class Padding(Mask):
 
     `query_lengths=None` restricts no query. `side` is where the padding is.
     """
+
+    _is_binding = True
 
     def __init__(
         self,
@@ -43,7 +41,7 @@ class Padding(Mask):
         return LoweredMask(keys=keys, queries=self._span("query_lengths", self.query_lengths, extent.q_len, extent))
 
     def _span(self, name: str, lengths: Tensor, padded_length: int, extent: Extent) -> Span:
-        _check_range(name, lengths, padded_length)
+        check_range(name, lengths, padded_length)
         lengths = per_sample(name, lengths, extent)
         if self.side == "right":
             return Span(None, lengths)
@@ -54,10 +52,19 @@ class Packed(Mask):
     """Sequences laid end to end in one sample; each sees only itself, and trailing tokens are hidden.
 
     `cu_seqlens` holds the boundaries, from 0. `key_cu_seqlens` gives the keys boundaries of their own.
+    With `restart`, the call's other masks and its position terms count from each sequence's start, and their
+    `offset=None` is that sequence's Tk - Tq.
     """
 
+    _is_binding = True
+    restart = False  # for pickles that lack it
+
     def __init__(
-        self, cu_seqlens: Tensor | Sequence[int], key_cu_seqlens: Tensor | Sequence[int] | None = None
+        self,
+        cu_seqlens: Tensor | Sequence[int],
+        key_cu_seqlens: Tensor | Sequence[int] | None = None,
+        *,
+        restart: bool = False,
     ) -> None:
         self.cu_seqlens = index_vector("cu_seqlens", cu_seqlens)
         self.key_cu_seqlens = None if key_cu_seqlens is None else index_vector("key_cu_seqlens", key_cu_seqlens)
@@ -68,27 +75,74 @@ class Packed(Mask):
                 f"key_cu_seqlens must have as many entries as cu_seqlens, {self.cu_seqlens.shape[0]}, "
                 f"got {self.key_cu_seqlens.shape[0]}"
             )
+        self.restart = flag("restart", restart)
+
+    @property
+    def _is_frame(self) -> bool:  # type: ignore[override]
+        return self.restart
 
     def _lower(self, extent: Extent) -> LoweredMask:
+        query_bounds, key_bounds, first, last = self._sequences(extent)
+        rows = Span(key_bounds[first], key_bounds[last])
+        return LoweredMask(keys=Span(None, key_bounds[-1:]), queries=Span(None, query_bounds[-1:]), rows=rows)
+
+    def _lower_joined(self, parts: list[Mask], extent: Extent) -> LoweredMask:
+        if any(part._is_frame for part in parts):
+            raise ValueError("a Packed mask with restart=True cannot be joined to another one, or used with cache=")
+        own = self._lower(extent)
+        start, end = own.rows
+        assert start is not None
+
+        def lower(part: Mask, extent: Extent) -> LoweredMask:
+            if not isinstance(part, Positional):
+                return part._lower(extent)
+            lowered = part._lower_at(self._placed(part.offset, extent), extent)
+            # Within its sequence, no bound is less than the row's before it. The backward kernels rely on that.
+            rows = Span(*(bound if bound is None else bound.clamp(start, end) for bound in lowered.rows))
+            return LoweredMask(lowered.min_diagonal, lowered.max_diagonal, rows=rows, dense=lowered.dense)
+
+        return lower_all(parts, extent.counting_from(start, start), lower, own)
+
+    def _placed(self, offset: int | Tensor | None, extent: Extent) -> int | Tensor:
+        """From an offset within each sequence to one within the pack."""
+        if self.key_cu_seqlens is None:
+            return placed(0 if offset is None else offset, extent)
+        query_bounds, key_bounds, first, last = self._sequences(extent)
+        ahead = key_bounds - query_bounds
+        return ahead[last] if offset is None else ahead[first] + placed(offset, extent)
+
+    def _check_beside(self, parts: list[Mask], extent: Extent) -> None:
+        if self.key_cu_seqlens is not None and any(isinstance(m, Positional) for p in parts for m in p._leaves()):
+            self._warn_if_apart(extent)
+
+    def _warn_if_apart(self, extent: Extent) -> None:
+        queries, keys = self.cu_seqlens, self.key_cu_seqlens
+        if keys is None or keys is queries or self.restart or torch.compiler.is_compiling():
+            return
+        if queries.tolist() != keys.tolist() if queries.is_cpu and keys.is_cpu else extent.q_len != extent.k_len:
+            warnings.warn(
+                "the queries and the keys are packed apart, but positions count from the start of the pack; "
+                "for positions within each sequence, write Packed(..., restart=True)",
+                stacklevel=1,
+            )
+
+    def _sequences(self, extent: Extent) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries' boundaries and the keys'; then, each (1, Tq), which of them start and end a row's sequence."""
         if extent.batch is not None and extent.batch != 1:
             raise ValueError(f"a Packed mask needs a batch of 1, got {extent.batch}; for a padded batch use Padding")
         query_bounds = self._boundaries("cu_seqlens", self.cu_seqlens, extent.q_len, extent)
         if self.key_cu_seqlens is None:
-            _check_range("cu_seqlens", self.cu_seqlens, extent.k_len)
+            check_range("cu_seqlens", self.cu_seqlens, extent.k_len)
             key_bounds = query_bounds
         else:
             key_bounds = self._boundaries("key_cu_seqlens", self.key_cu_seqlens, extent.k_len, extent)
         row = torch.arange(extent.q_len, device=extent.device)
         next_bound = torch.searchsorted(query_bounds.contiguous(), row, right=True)[None]
-        start = key_bounds[(next_bound - 1).clamp(min=0)]
-        end = key_bounds[next_bound.clamp(max=key_bounds.shape[0] - 1)]
-        return LoweredMask(
-            keys=Span(None, key_bounds[-1:]), queries=Span(None, query_bounds[-1:]), rows=Span(start, end)
-        )
+        return query_bounds, key_bounds, (next_bound - 1).clamp(min=0), next_bound.clamp(max=key_bounds.shape[0] - 1)
 
     @staticmethod
     def _boundaries(name: str, boundaries: Tensor, length: int, extent: Extent) -> Tensor:
-        _check_range(name, boundaries, length)
+        check_range(name, boundaries, length)
         if is_readable(boundaries):
             values = boundaries.tolist()
             if values[0] != 0 or values != sorted(values):

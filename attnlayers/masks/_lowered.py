@@ -19,6 +19,13 @@ class Extent(NamedTuple):
     q_len: int
     k_len: int
     device: torch.device
+    # Each is (B or 1, Tq or 1), and None for 0.
+    origin: Tensor | None = None  # the key from which a row's positions count
+    first_key: Tensor | None = None  # the first real key of a row's sample or sequence
+
+    def counting_from(self, origin: Tensor | None, first_key: Tensor) -> "Extent":
+        """The compiler of torch 2.8 cannot trace `_replace`."""
+        return Extent(self.batch, self.heads, self.q_len, self.k_len, self.device, origin, first_key)
 
 
 def _join(combine: Callable[[T, T], T], first: T | None, second: T | None) -> T | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._checks import integer
 from ._base import Mask
-from ._indices import index_vector, per_sample
+from ._indices import check_range, index_vector, per_sample
 from ._lowered import Extent, LoweredMask, Span
 
 Offset = int | Tensor | Sequence[int] | None
@@ -17,7 +17,7 @@ _FAR = 2**48
 _FAR_OFFSET = _FAR // 2  # so that an unlimited distance still reaches every key
 
 
-def _checked_offset(offset: Offset) -> int | Tensor | None:
+def checked_offset(offset: Offset) -> int | Tensor | None:
     if isinstance(offset, (Tensor, Sequence)):
         return index_vector("offset", offset)
     return None if offset is None else integer("offset", offset)
@@ -27,16 +27,26 @@ def _checked_distance(name: str, distance: int | None) -> int | None:
     return None if distance is None else integer(name, distance, 0)
 
 
+def _checked_count(name: str, count: int | Tensor | Sequence[int]) -> int | Tensor:
+    return index_vector(name, count) if isinstance(count, (Tensor, Sequence)) else integer(name, count, 0)
+
+
 def _shift(offset: int | None, extent: Extent) -> int:
     return extent.k_len - extent.q_len if offset is None else max(-_FAR_OFFSET, min(offset, _FAR_OFFSET))
 
 
+def placed(offset: int | Tensor | None, extent: Extent) -> int | Tensor:
+    """An offset as an int, or as a (B or 1, Tq or 1) tensor on the extent's device. One in that form stays as it is."""
+    if not isinstance(offset, Tensor):
+        return _shift(offset, extent)
+    if offset.dim() == 2:
+        return offset
+    return per_sample("offset", offset, extent).clamp(-_FAR_OFFSET, _FAR_OFFSET)[:, None]
+
+
 def _positions(offset: int | Tensor | None, extent: Extent) -> Tensor:
     """(B or 1, Tq)"""
-    row = torch.arange(extent.q_len, device=extent.device)[None]
-    if isinstance(offset, Tensor):
-        return row + per_sample("offset", offset, extent).clamp(-_FAR_OFFSET, _FAR_OFFSET)[:, None]
-    return row + _shift(offset, extent)
+    return torch.arange(extent.q_len, device=extent.device)[None] + placed(offset, extent)
 
 
 class Positional(Mask):
@@ -80,7 +90,7 @@ class Causal(Positional):
     """
 
     def __init__(self, offset: Offset = None) -> None:
-        self.offset = _checked_offset(offset)
+        self.offset = checked_offset(offset)
 
     def _reach(self) -> tuple[int | None, int | None]:
         return None, 0
@@ -92,7 +102,7 @@ class Window(Positional):
     def __init__(self, left: int | None, right: int | None, offset: Offset = None) -> None:
         self.left = _checked_distance("left", left)
         self.right = _checked_distance("right", right)
-        self.offset = _checked_offset(offset)
+        self.offset = checked_offset(offset)
 
     def _reach(self) -> tuple[int | None, int | None]:
         return self.left, self.right
@@ -104,13 +114,51 @@ class Chunked(Positional):
     def __init__(self, size: int, left_chunks: int | None = None, offset: Offset = None) -> None:
         self.size = integer("size", size, 1)
         self.left_chunks = _checked_distance("left_chunks", left_chunks)
-        self.offset = _checked_offset(offset)
+        self.offset = checked_offset(offset)
 
     def _reach(self) -> tuple[int | None, int | None]:
         return None if self.left_chunks is None else (self.left_chunks + 1) * self.size - 1, self.size - 1
 
     def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
         size = min(self.size, _FAR)
-        chunk_start = _positions(offset, extent) // size * size
+        if extent.origin is None:
+            chunk_start = _positions(offset, extent) // size * size
+        else:
+            chunk_start = (_positions(offset, extent) - extent.origin) // size * size + extent.origin
         start = None if self.left_chunks is None else chunk_start - min(self.left_chunks * size, _FAR)
         return LoweredMask(rows=Span(start, chunk_start + size))
+
+
+class Global(Positional):
+    """Every query sees the first `keys` keys, and a query at p = i + offset < `queries` sees every key.
+
+    Both count from each sample's first real token, and are ints or (B,) tensors. Join it to a local mask with `|`.
+    """
+
+    _needs_first_key = True
+
+    def __init__(
+        self, keys: int | Tensor | Sequence[int], queries: int | Tensor | Sequence[int] = 0, *, offset: Offset = None
+    ) -> None:
+        self.keys, self.queries = _checked_count("keys", keys), _checked_count("queries", queries)
+        self.offset = checked_offset(offset)
+
+    def _reach(self) -> tuple[int | None, int | None]:
+        return None, None
+
+    def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
+        keys_end = _end_of("keys", self.keys, extent)
+        column = torch.arange(extent.k_len, device=extent.device)
+        is_global_key = column < (keys_end[:, :, None] if isinstance(keys_end, Tensor) else keys_end)
+        is_global_query = _positions(offset, extent) < _end_of("queries", self.queries, extent)
+        return LoweredMask(dense=(is_global_key | is_global_query[:, :, None])[:, None])
+
+
+def _end_of(name: str, count: int | Tensor, extent: Extent) -> int | Tensor:
+    """The key after the first `count` real ones: an int, or (B or 1, Tq or 1)."""
+    if isinstance(count, Tensor):
+        check_range(name, count, None)
+        count = per_sample(name, count, extent).clamp(0, _FAR)[:, None]
+    else:
+        count = min(count, _FAR)
+    return count if extent.first_key is None else extent.first_key + count

@@ -6,13 +6,16 @@ from torch import Tensor
 
 from .._checks import describe
 from ..kernels.block_lists import capped_size, ceil_div, coarsened
-from ._base import Mask
+from ._base import Mask, Union
 from ._lowered import Extent, LoweredMask
-from ._positions import positional_parts
+from ._positions import Positional, positional_parts
 
 
 def top_k_layout(query: Tensor, key: Tensor, count: int, block_shape: tuple[int, int], mask: Mask | None) -> Tensor:
     _check_heads(query, key)
+    for part in [] if mask is None else mask._parts():
+        if isinstance(part, Union) and any(isinstance(leaf, Positional) for leaf in part._leaves()):
+            raise ValueError(f"top_k cannot find the diagonal of {part!r}; give it one side, and join the other after")
     (batch, heads, q_len, head_dim), key_heads, k_len = query.shape, key.shape[1], key.shape[2]
     rows, columns, device = capped_size(block_shape[0], q_len), capped_size(block_shape[1], k_len), query.device
     lowered = LoweredMask() if mask is None else mask._lower(Extent(batch, heads, q_len, k_len, device))

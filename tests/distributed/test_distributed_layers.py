@@ -17,12 +17,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from attnlayers import (
+    ALiBi,
     BlockSparse,
     Causal,
+    Chunked,
+    DistanceBias,
+    Global,
     KVCache,
     MultiHeadAttention,
     Packed,
     Padding,
+    RelativeKeys,
     RelPositionMultiHeadAttention,
     RotaryEmbedding,
     TransformerDecoder,
@@ -61,6 +66,24 @@ def per_head_mask():
     return layout & (torch.rand(1, HEADS, LENGTH, LENGTH) < 0.8) & Causal()
 
 
+class Positioned(nn.Module):
+    """A layer under every position term. Their tensors are arguments, so that their gradients are compared."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = MultiHeadAttention(WIDTH, HEADS, num_kv_heads=2)
+
+    def forward(self, x, *, mask, slopes_bias, table_bias, gate_bias, query_bias, keys_bias):
+        terms = ALiBi(HEADS) + ALiBi(slopes_bias) + DistanceBias(table_bias, gate=gate_bias)
+        return self.layer(x, mask=mask, attn_bias=terms + RelativeKeys(query_bias, keys_bias) + gate_bias[:, :, None])
+
+
+def positioned(mask, batch):
+    shapes = {"slopes": (batch, HEADS), "table": (HEADS, 7), "gate": (batch, HEADS, LENGTH), "keys": (1, 9, 6)}
+    tensors = {f"{name}_bias": torch.randn(s) for name, s in (shapes | {"query": (batch, HEADS, LENGTH, 6)}).items()}
+    return Positioned(), [tokens(batch=batch)], {"mask": mask} | tensors
+
+
 # Each gives a model, its sequences and its other arguments. Masks hold for any batch, unless the name says otherwise.
 CASES = {
     "llama": lambda: (llama(), [tokens()], {}),
@@ -82,6 +105,13 @@ CASES = {
     "per_head_mask": lambda: (MultiHeadAttention(WIDTH, HEADS), [tokens()], {"mask": per_head_mask()}),
     "padded_batch": lambda: (llama(1), [tokens()], {"mask": Padding([16, 3, 9, 0], side="left")}),
     "packed_batch": lambda: (llama(1), [tokens(batch=1)], {"mask": Packed([0, 3, 11, 15])}),
+    "terms_batch": lambda: positioned(Window(2, 1) & per_head_mask() | Global(2, 1), BATCH),
+    "restart_batch": lambda: positioned(Packed([0, 3, 11, 15], [0, 6, 9, 16], restart=True) & Chunked(3), 1),
+    "restart_rotary_batch": lambda: (
+        MultiHeadAttention(WIDTH, HEADS, rotary=RotaryEmbedding(6)),
+        [tokens(8, 1), tokens(24, 1)],
+        {"mask": Packed([0, 3, 8], [0, 15, 22], restart=True) & Causal()},
+    ),
     "conformer": lambda: (conformer(), [tokens()], {"mask": Window(6, 3)}),
 }
 

@@ -59,8 +59,10 @@ def check_call(mesh, arguments, parts, backends, layout="contiguous"):
 
 @st.composite
 def ring_calls(draw, size):
-    names = draw(st.lists(st.sampled_from([*INTERVAL_MASKS, "Dense", "BlockSparse"]), max_size=3))
-    batch, (heads, key_heads) = 1 if "Packed" in names else 2, draw(st.sampled_from([(4, 2), (2, 2), (3, 1)]))
+    names = draw(st.lists(st.sampled_from([*INTERVAL_MASKS, "Dense", "BlockSparse", "Union", "Global"]), max_size=3))
+    names += draw(st.sampled_from([[], [], ["Restart"]]))
+    batch = 1 if {"Packed", "Restart"} & set(names) else 2
+    heads, key_heads = draw(st.sampled_from([(4, 2), (2, 2), (3, 1)]))
     q_chunk = draw(st.sampled_from([4, 3, 1]))
     k_chunk = draw(st.sampled_from([q_chunk, q_chunk, 2, 7]))
     shape = (batch, heads, 2 * size * q_chunk, 2 * size * k_chunk)

@@ -1,0 +1,60 @@
+"""How a call with position terms reaches a backend: whole, or a block of queries at a time."""
+
+import torch
+from torch import Tensor
+
+from .._autocast import without_autocast
+from .._torch_private import are_transforms_active, is_in_dual_level
+from ..biases._lowered import LoweredBias
+from ..masks import Mask
+from ..masks._modes import is_capturing
+from ..masks._offsets import visible_diagonals
+from ._base import AttentionCall
+from ._dense_terms import attend_whole, with_dense_bias
+from ._plans import Outputs
+from ._redraw import may_redraw
+from ._registry import check_backend_name
+from ._row_blocks import RowBlocks
+
+# Self-attention up to these lengths keeps its dense bias for backward, and so computes nothing twice.
+_CPU_LENGTH = 512
+_DEVICE_LENGTH = 1024
+
+
+def attend_with_terms(backend: str, call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> Outputs:
+    with without_autocast(call.query.device):
+        if _takes_blocks(call, bias):
+            return _blocks(call, bias, mask).attend(check_backend_name(backend))
+        return attend_whole(backend, call, bias)
+
+
+def first_plain_call(call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> tuple[AttentionCall, str]:
+    """For `explain`, the first call that a backend would get, and how it came about."""
+    if not bias.terms:
+        return call._with(bias=bias.plane), ""
+    rewrite = ", after a rewrite with the position terms as a dense bias"
+    if _takes_blocks(call, bias):
+        blocks = _blocks(call, bias, mask)
+        call, bias = blocks.block(*next(iter(blocks)))
+        rewrite += f", {blocks.height()} queries at a time"
+    with without_autocast(call.query.device):
+        return with_dense_bias(call, bias)[0], rewrite
+
+
+def _blocks(call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> RowBlocks:
+    return RowBlocks(call, bias, visible_diagonals(mask, call.query.shape[2], call.key.shape[2]))
+
+
+def _takes_blocks(call: AttentionCall, bias: LoweredBias) -> bool:
+    q_len, k_len = call.query.shape[2], call.key.shape[2]
+    is_short = q_len * (q_len + k_len) <= 2 * (_CPU_LENGTH if call.query.is_cpu else _DEVICE_LENGTH) ** 2
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # it loads sympy
+
+        # Asking a dynamic length would tie the graph to the answer. A recomputed operator would draw a new seed.
+        redraws = any(may_redraw(call._with(bias=tensor)) for tensor in bias.tensors())
+        return not (statically_known_true(is_short) or redraws or call._is_empty)
+    # Neither torch.func nor a forward-mode derivative passes through an operator, and a graph would keep one seed.
+    if is_short or call._is_empty or are_transforms_active() or is_in_dual_level():
+        return False
+    return not (call.dropout_p and is_capturing(call.query))
