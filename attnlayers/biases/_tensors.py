@@ -14,7 +14,7 @@ def check_is_float(bias: Any) -> None:
     if isinstance(bias, Mask) or (isinstance(bias, Tensor) and bias.dtype == torch.bool):
         raise TypeError(f"bias must be a float tensor, got {describe(bias)}: pass what is visible as mask=")
     if not isinstance(bias, Tensor) or not bias.is_floating_point():
-        raise TypeError(f"bias must be a float tensor or a position term, got {describe(bias)}")
+        raise TypeError(f"bias must be a float tensor, got {describe(bias)}")
 
 
 def checked_bias(bias: Any, extent: Extent) -> Tensor:

@@ -136,7 +136,8 @@ def test_nan_in_the_trailing_tokens_of_a_packed_batch(device, dtype):
 @pytest.mark.parametrize("beyond", [1, 2**31, 2**32 + 3, 2**63 - 12])
 def test_lengths_that_cannot_be_checked_are_clamped(device, side, beyond, monkeypatch):
     if device == "cpu":  # treat them like values on a device
-        monkeypatch.setattr("attnlayers.masks._lengths.is_readable", lambda values: False)
+        for module in ("_indices", "_lengths"):
+            monkeypatch.setattr(f"attnlayers.masks.{module}.is_readable", lambda values: False)
     lowest = -beyond if beyond < 2**62 else -(2**63)
     wild = {"key_lengths": [11 + beyond, lowest, 4], "query_lengths": [9 + beyond, 9, lowest], "side": side}
     tame = {"key_lengths": [11, 0, 4], "query_lengths": [9, 9, 0], "side": side}

@@ -37,7 +37,7 @@ from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
 from attnlayers.cache import _room, _step
 
-AlibiAttention = runpy.run_path(str(EXAMPLES / "subclass_alibi.py"))["AlibiAttention"]
+LogDistanceAttention = runpy.run_path(str(EXAMPLES / "subclass_alibi.py"))["LogDistanceAttention"]
 
 
 @pytest.fixture(autouse=True)
@@ -92,13 +92,13 @@ def ragged_step(draw):
         ]
     ),
     pretend=st.booleans(),
-    alibi=st.booleans(),
+    subclass=st.booleans(),
 )
-def test_any_steps_equal_the_full_pass_on_every_backend(device, steps, setting, pretend, alibi):
+def test_any_steps_equal_the_full_pass_on_every_backend(device, steps, setting, pretend, subclass):
     torch.manual_seed(0)
     (mask, history), model = setting, language_model(device)
-    if alibi and device == "cpu":
-        model.layers[0].self_attn = AlibiAttention(32, 2)
+    if subclass and device == "cpu":
+        model.layers[0].self_attn = LogDistanceAttention(32, 2, device)
     longest = max(1, *map(sum, zip(*(counts for _, counts, _ in steps), strict=True)))
     x = torch.randn(2, longest, 32, device=device)
     exact = exactly(model, x, mask=mask)
