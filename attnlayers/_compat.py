@@ -10,6 +10,7 @@ from torch import Tensor
 from . import diagnostics, layers, masks, quantization
 from .backends import AttentionCall
 from .backends._operators import attend
+from .backends._row_block_operators import attend_in_blocks
 from .backends._row_blocks import RowBlocks
 from .biases._lowered import LoweredBias, Term
 from .cache import KVCache
@@ -114,7 +115,7 @@ def _relative_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     mask = LoweredMask(lowest, highest, *spans, blocks, dense)
     call = AttentionCall(query, key, value, None, query.shape[3] ** -0.5, dropout_p, None, None, False, mask)
     bias = LoweredBias(plane, (Term(table, position_query, None, -first_diagonal),))
-    out, _ = RowBlocks(call, bias, (first_diagonal, first_diagonal + table.shape[1] - 1)).attend(backend)
+    out, _ = attend_in_blocks(backend, RowBlocks(call, bias, (first_diagonal, first_diagonal + table.shape[1] - 1)))
     return out, out.new_empty(0)
 
 

@@ -14,6 +14,7 @@ from ._dense_terms import attend_whole, with_dense_bias
 from ._plans import Outputs
 from ._redraw import may_redraw
 from ._registry import check_backend_name
+from ._row_block_operators import attend_in_blocks
 from ._row_blocks import RowBlocks
 
 # Self-attention up to these lengths keeps its dense bias for backward, and so computes nothing twice.
@@ -24,7 +25,7 @@ _DEVICE_LENGTH = 1024
 def attend_with_terms(backend: str, call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> Outputs:
     with without_autocast(call.query.device):
         if _takes_blocks(call, bias):
-            return _blocks(call, bias, mask).attend(check_backend_name(backend))
+            return attend_in_blocks(check_backend_name(backend), _blocks(call, bias, mask))
         return attend_whole(backend, call, bias)
 
 

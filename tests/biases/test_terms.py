@@ -323,6 +323,28 @@ def test_terms_are_built_inside_one_compiled_graph(device, dynamic):
         assert max(error(one, other.double()) for one, other in zip(got, results(every_term), strict=True)) < 1e-4
 
 
+@pytest.mark.parametrize("offsets", [0, 1, 2])
+def test_an_exported_program_is_saved_and_trains_at_another_length(tmp_path, offsets):
+    class Model(torch.nn.Module):
+        def forward(self, query, table, offset):
+            bias = DistanceBias(table, offset=offset if offsets else None) + ALiBi(
+                2, offset=offset if offsets > 1 else 0
+            )
+            return attention(query, query, query, mask=Window(20, 9), bias=bias, backend="sdpa")
+
+    def inputs(length):
+        return torch.randn(2, 2, length, 16), torch.randn(2, 7, requires_grad=True), torch.tensor([1, -2])
+
+    shapes = {2: torch.export.Dim("length", min=3)}, None, None
+    torch.export.save(torch.export.export(Model(), inputs(37), dynamic_shapes=shapes), tmp_path / "model.pt2")
+    given = inputs(50)
+    outs = torch.export.load(tmp_path / "model.pt2").module()(*given), Model()(*given)
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.square().sum(), given[1]) for out in outs), atol=1e-4, rtol=1e-4
+    )
+
+
 def test_inductor_runs_the_blocks(inductor, monkeypatch):
     take_blocks(monkeypatch, 4)
     torch.compiler.reset()
