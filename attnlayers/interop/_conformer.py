@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from .._checks import describe
 from ..backends import UnsupportedError
-from ..layers._relative_attention import relative_attention
+from ..biases._base import Bias
+from ..functional import attention, merge_attention
+from ..layers._relative import content_and_distance
 from ..layers._switch import Switchable
 from ..masks import Mask, Window
 from ..masks._cropped import Lowered
@@ -49,9 +51,11 @@ class _Attention(Converted, Switchable):
             return self.dropout_rate if self.training else 0.0
         return self.dropout.p if self.dropout.training else 0.0
 
-    def _attend_by_distance(
-        self, query: Tensor, key: Tensor, value: Tensor, pos_emb: Tensor, diagonals: tuple[int, int], mask: Mask | None
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, bias: Bias | None = None) -> Tensor:
+        dropout_p = self._dropout_p()
+        return self._attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout_p, backend=self.backend)
+
+    def _by_distance(self, query: Tensor, pos_emb: Tensor, diagonals: tuple[int, int]) -> tuple[Tensor, Bias]:
         """`pos_emb` starts with a row for each j - i from the first of `diagonals` to the second."""
         if not isinstance(pos_emb, Tensor):
             raise TypeError(f"pos_emb must be a tensor, got {describe(pos_emb)}")
@@ -59,12 +63,7 @@ class _Attention(Converted, Switchable):
         if pos_emb.dim() != 3 or (pos_emb.shape[0] != 1 and pos_emb.shape[0] != batch) or pos_emb.shape[1] < rows:
             raise ValueError(f"pos_emb must be (1 or {batch}, at least {rows}, width), got {tuple(pos_emb.shape)}")
         table = self.linear_pos(pos_emb).unflatten(2, (-1, self.d_k))
-        return relative_attention(
-            *(query, key, value, self.pos_bias_u, self.pos_bias_v, table, diagonals[0]),
-            mask=mask,
-            dropout_p=self._dropout_p(),
-            backend=self.backend,
-        )[0]
+        return content_and_distance(query, self.pos_bias_u, self.pos_bias_v, table, diagonals[0])
 
 
 def _visible(blocked: Any, query: Tensor, key: Tensor) -> Mask | None:
@@ -93,10 +92,7 @@ class ConvertedConformerAttention(_Attention):
         cache: Tensor | None = None,
     ) -> Result:
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            visible, dropout_p = _visible(mask, query, key), self._dropout_p()
-            return self._attention(
-                query, key, value, mask=visible, bias=None, dropout_p=dropout_p, backend=self.backend
-            )
+            return self._attend(query, key, value, _visible(mask, query, key))
 
         return self._around(attend, query, key, value, cache)
 
@@ -112,14 +108,20 @@ class ConvertedRelPositionAttention(_Attention):
         cache: Tensor | None = None,
     ) -> Result:
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            diagonals = 1 - query.shape[2], key.shape[2] - 1
-            return self._attend_by_distance(query, key, value, pos_emb, diagonals, _visible(mask, query, key))
+            query, term = self._by_distance(query, pos_emb, (1 - query.shape[2], key.shape[2] - 1))
+            return self._attend(query, key, value, _visible(mask, query, key), term)
 
         return self._around(attend, query, key, value, cache)
 
 
 class ConvertedLocalAttention(_Attention):
     att_context_size: Sequence[int]
+    global_tokens: int
+    global_tokens_spacing: int
+    global_attn_separate: bool
+    global_q: nn.Module
+    global_k: nn.Module
+    global_v: nn.Module
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, pad_mask: Tensor, pos_emb: Tensor, cache: Tensor | None = None
@@ -133,14 +135,31 @@ class ConvertedLocalAttention(_Attention):
             raise ValueError(
                 f"pad_mask must be bool {tuple(query.shape[:2])} and True on padding, got {describe(pad_mask)}"
             )
-        reach = self.att_context_size[0]
-        mask = Window(reach, reach) & Lowered(lower_key_padding(~pad_mask))
+        reach, inputs = self.att_context_size[0], (query, key, value)
+        real_keys, padded_rows = Lowered(lower_key_padding(~pad_mask)), pad_mask[:, None, :, None]
+        window = Window(reach, reach) & real_keys
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            out = self._attend_by_distance(query, key, value, pos_emb, (-reach, reach), mask)
-            return out.masked_fill(pad_mask[:, None, :, None], 0)
+            content, term = self._by_distance(query, pos_emb, (-reach, reach))
+            if self.global_tokens <= 0:
+                return self._attend(content, key, value, window, term).masked_fill(padded_rows, 0)
+            chosen = slice(0, self.global_tokens * self.global_tokens_spacing, self.global_tokens_spacing)
+            queries, keys, values = self._global_heads(*inputs) if self.global_attn_separate else (query, key, value)
+            # A global key has no u and no position term, and counts twice inside the window.
+            options: dict[str, Any] = {"dropout_p": self._dropout_p(), "backend": self.backend}
+            near = attention(content, key, value, mask=window, bias=term, return_lse=True, **options)
+            far = attention(queries, keys[:, :, chosen], value[:, :, chosen], return_lse=True, **options)
+            out = merge_attention([near[0], far[0]], [near[1], far[1]])[0].masked_fill(padded_rows, 0)
+            # NeMo reads the global queries as (token, sample, head), which reorders them if there are several.
+            rows = queries[:, :, chosen]
+            out[:, :, chosen] = self._attend(rows.permute(2, 0, 1, 3).reshape(rows.shape), keys, values, real_keys)
+            return out
 
         return self._around(attend, query, key, value, None)
+
+    def _global_heads(self, *inputs: Tensor) -> list[Tensor]:
+        pairs = zip((self.global_q, self.global_k, self.global_v), inputs, strict=True)
+        return [linear(x).unflatten(2, (-1, self.d_k)).transpose(1, 2) for linear, x in pairs]
 
 
 def _local_refusals(module: Any) -> list[str]:
@@ -151,11 +170,13 @@ def _local_refusals(module: Any) -> list[str]:
             f"its att_context_size must be equal and positive on both sides, got [{left}, {right}]: "
             "NeMo misplaces the position term of an uneven window"
         )
-    if module.global_tokens > 0:
-        reasons.append(f"it has global_tokens={module.global_tokens}, and only the local window is converted")
     return reasons
 
 
+_GLOBAL_METHODS = (
+    *("_get_global_attn_indices", "_compute_global_key_attn"),
+    *("_compute_attn_output_with_global_indices", "_compute_out_global_to_all"),
+)
 # For each of NeMo's classes, our mixin and the methods besides `forward` that it takes the place of.
 _CLASSES: dict[str, tuple[type[Converted], tuple[str, ...]]] = {
     "MultiHeadAttention": (ConvertedConformerAttention, ("forward_attention",)),
@@ -179,7 +200,8 @@ class NemoConformer(Family):
     def refusals(self, module: nn.Module) -> list[str]:
         cls = _nemo_class(module)
         mixin, replaced = _CLASSES[cls.__name__]
-        reasons = overrides(module, cls, "forward", *replaced)
+        has_global_tokens = mixin is ConvertedLocalAttention and getattr(module, "global_tokens", 0) > 0
+        reasons = overrides(module, cls, "forward", *replaced, *(_GLOBAL_METHODS if has_global_tokens else ()))
         if not isinstance(module.dropout, nn.Dropout) or module.dropout.p >= 1:
             reasons.append(f"its dropout must be a Dropout with p below 1, got {module.dropout}")
         return reasons + (_local_refusals(module) if mixin is ConvertedLocalAttention else [])

@@ -5,12 +5,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..biases._base import Bias
+from .._autocast import as_autocast_input
+from ..biases._base import Bias, Lowered
+from ..biases._lowered import Term
 from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset, visible_diagonals, visible_distances
 from ._attention import MultiHeadAttention
-from ._relative_attention import relative_attention
 
 
 def sinusoids(distances: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -20,6 +21,20 @@ def sinusoids(distances: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     periods = 10000 ** (torch.arange(0, width, 2, device=distances.device, dtype=exact) / width)
     angles = distances[..., None] / periods
     return torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], -1).flatten(-2)[..., :width]
+
+
+def content_and_distance(
+    query: Tensor, u: Tensor, v: Tensor, table: Tensor, first_diagonal: int, offset: Tensor | None = None
+) -> tuple[Tensor, Bias]:
+    """The query and the term that give the scores ((qᵢ + u) · kⱼ + (qᵢ + v) · table[n]) / √D.
+
+    u and v are (H, D), `table` is (B or 1, N, H, D), and n is j - i - offset - first_diagonal. Unlike `RelativeKeys`,
+    the term stays in the query's dtype, as NeMo's does.
+    """
+    query = as_autocast_input(query)
+    table = (table * query.shape[3] ** -0.5).to(query.dtype)
+    term = Term(table, query + v.to(query.dtype)[:, None], offset, -first_diagonal)
+    return query + u.to(query.dtype)[:, None], Lowered(term)
 
 
 class RelPositionMultiHeadAttention(MultiHeadAttention):
@@ -76,15 +91,10 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         table, first_diagonal, offset = self._table(mask, query.shape[2], key.shape[2], query.device)
-        return relative_attention(
-            *(query, key, value, *self._biases(), table.unflatten(2, (-1, self.head_dim)), first_diagonal),
-            offset=offset,
-            mask=mask,
-            bias=attn_bias,
-            dropout_p=self.dropout if self.training else 0.0,
-            backend=self.backend,
-            need_weights=need_weights,
-        )
+        table = table.unflatten(2, (-1, self.head_dim))
+        query, term = content_and_distance(query, *self._biases(), table, first_diagonal, offset)
+        bias = term if attn_bias is None else term + attn_bias
+        return MultiHeadAttention.attend(self, query, key, value, mask=mask, attn_bias=bias, need_weights=need_weights)
 
     _own_methods = (MultiHeadAttention.project, attend)
 

@@ -143,12 +143,29 @@ def test_dropout_follows_the_training_mode(name):
     assert not torch.equal(module(x, x, x, mask, pos_emb), module(x, x, x, mask, pos_emb))
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"), [({"att_context_size": [4, 2]}, "uneven window"), ({"global_tokens": 1}, "global_tokens=1")]
-)
-def test_what_local_attention_cannot_keep_is_refused_by_name(options, reason):
-    encoder = nemo_encoder(**ENCODERS["longformer"] | options)
-    with pytest.raises(UnsupportedError, match=rf"layers.0.self_attn and 1 more \(.*Longformer\): .*{reason}"):
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize("separate", [False, True], ids=["shared", "separate"])
+@pytest.mark.parametrize(("count", "spacing"), [(1, 1), (3, 1), (3, 4), (40, 1)])
+def test_global_tokens_keep_their_outputs_and_gradients(count, spacing, separate):
+    options = {"global_tokens": count, "global_tokens_spacing": spacing, "global_attn_separate": separate}
+    encoder = nemo_encoder(**ENCODERS["longformer"] | options).double()
+    audio, parameters = torch.randn(3, 8, 60, dtype=torch.float64), list(encoder.parameters())
+
+    def results():
+        return output_and_gradients(encoder(audio_signal=audio, length=LENGTHS)[0], parameters)
+
+    expected = results()
+    for backend in ("auto", "naive", "block_sparse"):
+        convert(encoder, backend)
+        assert worst_error(results(), expected) < 1e-10
+    convert(encoder, "sdpa")
+    with pytest.raises(UnsupportedError, match="return_lse"):
+        results()
+
+
+def test_an_uneven_window_is_refused_by_name():
+    encoder = nemo_encoder(**ENCODERS["longformer"] | {"att_context_size": [4, 2]})
+    with pytest.raises(UnsupportedError, match=r"layers.0.self_attn and 1 more \(.*Longformer\): .*uneven window"):
         convert(encoder)
     assert type(encoder.layers[0].self_attn) is load_nemo().mha.RelPositionMultiHeadAttentionLongformer
 
@@ -178,11 +195,11 @@ def test_bad_calls_are_named():
         local(x, x, x, no_padding, pos_emb)
 
 
-@pytest.mark.parametrize("name", ["rel_pos", "abs_pos", "longformer"])
+@pytest.mark.parametrize(("name", "tokens"), [("rel_pos", 0), ("abs_pos", 0), ("longformer", 0), ("longformer", 2)])
 @torch.no_grad()
-def test_a_converted_module_pickles_compiles_and_compares(name):
+def test_a_converted_module_pickles_compiles_and_compares(name, tokens):
     torch.compiler.reset()
-    module, x = convert(nemo_encoder(**ENCODERS[name])).layers[0].self_attn, torch.randn(2, 4, 16)
+    module, x = convert(nemo_encoder(**ENCODERS[name], global_tokens=tokens)).layers[0].self_attn, torch.randn(2, 4, 16)
     inputs = x, x, x, torch.rand((2, 4) if name == "longformer" else (2, 4, 4)) < 0.3, torch.randn(1, 7, 16)
     torch.testing.assert_close(pickle.loads(pickle.dumps(module))(*inputs), module(*inputs))
     torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(*inputs), module(*inputs))
