@@ -55,7 +55,7 @@ def _takes_blocks(call: AttentionCall, bias: LoweredBias) -> bool:
         # Asking a dynamic length would tie the graph to the answer. A recomputed operator would draw a new seed.
         redraws = any(may_redraw(call._with(bias=tensor)) for tensor in bias.tensors())
         return not (statically_known_true(is_short) or redraws or call._is_empty)
-    # Neither torch.func nor a forward-mode derivative passes through an operator, and a graph would keep one seed.
-    if is_short or call._is_empty or are_transforms_active() or is_in_dual_level():
+    # No trace, transform or forward-mode derivative passes through the operator, and a graph would keep one seed.
+    if torch.jit.is_tracing() or is_short or call._is_empty or are_transforms_active() or is_in_dual_level():
         return False
     return not (call.dropout_p and is_capturing(call.query))

@@ -345,6 +345,16 @@ def test_an_exported_program_is_saved_and_trains_at_another_length(tmp_path, off
     )
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_long_call_is_traced_whole():
+    def run(query, table):
+        return attention(query, query, query, bias=DistanceBias(table) + ALiBi(2), backend="sdpa")
+
+    table, other = torch.randn(2, 9), torch.randn(1, 2, 615, 16)
+    traced = torch.jit.trace(run, (torch.randn(1, 2, 600, 16), table))
+    torch.testing.assert_close(traced(other, table), run(other, table))
+
+
 def test_inductor_runs_the_blocks(inductor, monkeypatch):
     take_blocks(monkeypatch, 4)
     torch.compiler.reset()
