@@ -83,7 +83,7 @@ def _dense(function: Callable, request: Request, origin: Tensor | None) -> Lower
         start = origin[0][query - request.q_offset]
         return function(batch, head, query - start, key - start)
 
-    batch, _, q_len, k_len, device = request.extent[:5]
+    batch, _, q_len, k_len, device, *_ = request.extent
     sizes: tuple[Any, int, int, Any, int] = batch, q_len, k_len, request.q_offset, request.kv_offset
     shown = from_each_start if request.is_plain and origin is not None else function
     options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": request.use_vmap, "device": device}
