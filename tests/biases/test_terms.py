@@ -345,7 +345,7 @@ def test_an_exported_program_is_saved_and_trains_at_another_length(tmp_path, off
     )
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_a_long_call_is_traced_whole():
     def run(query, table):
         return attention(query, query, query, bias=DistanceBias(table) + ALiBi(2), backend="sdpa")
