@@ -16,6 +16,7 @@ import sys
 import types
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from torch import nn
@@ -80,6 +81,7 @@ def _register_bare_packages(root):
 
 
 @functools.cache
+@mock.patch("torch.jit.script", lambda function: function, create=True)  # NeMo needs it, and torch 2.16 has none
 def _load():
     wheel = importlib.metadata.distribution("nemo-toolkit")
     _register_bare_packages(Path(wheel.locate_file("nemo")))
