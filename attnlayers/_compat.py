@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 
 from . import diagnostics, layers, masks, quantization
-from .backends import AttentionCall
 from .backends._operators import attend
-from .backends._row_block_operators import attend_in_blocks
-from .backends._row_blocks import RowBlocks
-from .biases._lowered import LoweredBias, Term
+from .backends._row_block_operators import Arguments, attend_in_blocks
 from .cache import KVCache
-from .kernels.block_lists import Blocks
 from .kernels.operands import Operands
 from .kernels.scoring import Scoring
-from .masks._lowered import LoweredMask, Span
 from .quantization._model import _check_before_loading
 from .quantization._peft import _refuse_merge
 
@@ -89,9 +84,12 @@ _RENAMED = {
 _library = torch.library.Library("attnlayers", "FRAGMENT")
 
 
+def _names_in(declared: str) -> list[str]:
+    return [_RENAMED.get(name, name) for name in declared.replace(",", "").split()[1::2]]
+
+
 def _define_forward(schema: str, kernels: str) -> None:
-    declared = schema[schema.index("(") + 1 : schema.index(")")].replace(",", "").split()
-    names = [_RENAMED.get(name, name) for name in declared[1::2]]
+    names = _names_in(schema[schema.index("(") + 1 : schema.index(")")])
     results = schema.partition("->")[2].count("Tensor")
 
     def run(*arguments: Any) -> tuple[Tensor, ...]:
@@ -107,15 +105,19 @@ def _define_forward(schema: str, kernels: str) -> None:
 
 
 def _relative_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    query, key, value, position_query, table, plane = arguments[:6]
-    dense, layout, rows, columns, lowest, highest, first_diagonal, dropout_p, backend = arguments[12:]
-    unlisted: Any = None
-    blocks = None if layout is None else Blocks(layout, rows, columns, unlisted, unlisted)
-    spans = Span(*arguments[6:8]), Span(*arguments[8:10]), Span(*arguments[10:12])
-    mask = LoweredMask(lowest, highest, *spans, blocks, dense)
-    call = AttentionCall(query, key, value, None, query.shape[3] ** -0.5, dropout_p, None, None, False, mask)
-    bias = LoweredBias(plane, (Term(table, position_query, None, -first_diagonal),))
-    out, _ = attend_in_blocks(backend, RowBlocks(call, bias, (first_diagonal, first_diagonal + table.shape[1] - 1)))
+    given = dict(zip(_names_in(_RELATIVE), arguments, strict=True))
+    inputs = [given.get(name) for name in ("query", "key", "value", "sinks", "bias", "table", "position_query")]
+    first = given["first_diagonal"]
+    given |= {
+        "inputs": [tensor for tensor in inputs if tensor is not None],
+        "has_input": [tensor is not None for tensor in inputs],
+        "offsets": [None],
+        "centers": [-first],
+        "visible_diagonals": [first, first + given["table"].shape[1] - 1],
+        "scale": given["query"].shape[3] ** -0.5,
+        "return_lse": False,
+    }
+    out, _ = attend_in_blocks(given["backend"], Arguments._make(map(given.get, Arguments._fields)).blocks())
     return out, out.new_empty(0)
 
 

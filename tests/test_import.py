@@ -41,7 +41,7 @@ MODULES = {
 PARTS = [
     *("__main__", "_compat", "diagnostics", "interop", "distributed", "quantization", "layers", "cache"),
     *("functional", "_validation", "backends", "biases", "masks", "kernels"),
-    *("_lossless", "_replay", "_autocast", "_checks", "_torch_private"),
+    *("_lossless", "_replay", "_recompute", "_autocast", "_checks", "_torch_private"),
 ]
 
 

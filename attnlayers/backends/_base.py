@@ -74,10 +74,12 @@ class AttentionCall:
         """`dataclasses.replace`, which torch.compile cannot trace."""
         return AttentionCall(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
 
-    def _dense_to_keep(self) -> Tensor | None:
+    def _dense_to_keep(self, *other_inputs: Tensor | None) -> Tensor | None:
         """The caller's mask may change before backward. A copy's broadcast dims stay small."""
-        dense = self._mask.dense
-        return unexpanded(dense).clone() if dense is not None and self.requires_grad else dense
+        if (dense := self._mask.dense) is None:
+            return None
+        others_learn = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in other_inputs)
+        return unexpanded(dense).clone() if self.requires_grad or others_learn else dense
 
     def _operands(self) -> Operands:
         mask, blocks = self._mask, self._mask.blocks

@@ -17,14 +17,15 @@ def with_dense_bias(call: AttentionCall, bias: LoweredBias) -> tuple[AttentionCa
     A level such as -1e9 would round the terms away.
     """
     q_len, k_len, device = call.query.shape[2], call.key.shape[2], call.query.device
-    plane, level = bias.plane, None
-    if plane is not None and call.sinks is None and k_len > 0:
-        plane = widened_bias(plane, bias.terms[0].table.dtype)
-        level = row_levels(plane, call._mask.to_dense(q_len, k_len, device))
-        plane = plane - level
-    elif plane is not None and device.type in ("cpu", "cuda"):
-        plane = widened_bias(plane, float64)  # a head's sink cannot follow each row's level
-    return call._with(bias=LoweredBias(plane, bias.terms).to_dense(q_len, k_len)), level
+    terms = LoweredBias(None, bias.terms).to_dense(q_len, k_len)
+    if bias.plane is None:
+        return call._with(bias=terms), None
+    if call.sinks is not None or k_len == 0:  # a head's sink cannot follow each row's level
+        dtype = float64 if device.type in ("cpu", "cuda") else terms.dtype
+        return call._with(bias=terms + widened_bias(bias.plane, dtype)), None
+    plane = widened_bias(bias.plane, terms.dtype)
+    level = row_levels(plane, call._mask.to_dense(q_len, k_len, device))
+    return call._with(bias=terms + (plane - level)), level
 
 
 def attend_whole(backend: str, call: AttentionCall, bias: LoweredBias) -> Outputs:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._autocast import without_autocast
+from .._recompute import sum_for
 from .._replay import draw_seed, drawing_from
 from ..biases._lowered import LoweredBias, Term
 from ..kernels.block_lists import Blocks
-from ..kernels.broadcasts import unexpanded
 from ..masks._lowered import LoweredMask, Span
 from ._base import AttentionCall
 from ._plans import Outputs
@@ -45,7 +45,7 @@ class Arguments(NamedTuple):
     backend: str
 
     def blocks(self) -> RowBlocks:
-        query, key, value, sinks, plane, *of_terms = _spread(self.inputs, self.has_input, None)
+        query, key, value, sinks, plane, *of_terms = _spread(self.inputs, self.has_input)
         unlisted: Any = None  # cropping makes its own lists
         mask = LoweredMask(
             self.min_diagonal,
@@ -67,10 +67,8 @@ class Arguments(NamedTuple):
 
 def attend_in_blocks(backend: str, blocks: RowBlocks) -> Outputs:
     call, terms, mask = blocks.call, blocks.bias.terms, blocks.call._mask
-    inputs = [tensor for tensor in blocks.inputs() if tensor is not None]
-    is_saved = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     out, lse, _ = torch.ops.attnlayers._row_blocks(
-        inputs=inputs,
+        inputs=[tensor for tensor in blocks.inputs() if tensor is not None],
         has_input=[tensor is not None for tensor in blocks.inputs()],
         offsets=[term.offset for term in terms],
         centers=[term.center for term in terms],
@@ -80,7 +78,7 @@ def attend_in_blocks(backend: str, blocks: RowBlocks) -> Outputs:
         query_end=mask.queries.end,
         row_start=mask.rows.start,
         row_end=mask.rows.end,
-        dense=unexpanded(mask.dense).clone() if is_saved and mask.dense is not None else mask.dense,
+        dense=call._dense_to_keep(*blocks.bias.tensors()),
         layout=None if mask.blocks is None else mask.blocks.layout,
         block_rows=0 if mask.blocks is None else mask.blocks.rows,
         block_columns=0 if mask.blocks is None else mask.blocks.columns,
@@ -97,13 +95,9 @@ def attend_in_blocks(backend: str, blocks: RowBlocks) -> Outputs:
     return out, lse if call.return_lse else None
 
 
-def _spread(values: Sequence[Any], has_one: Sequence[bool], other: Any) -> list[Any]:
+def _spread(values: Sequence[Any], has_one: Sequence[bool]) -> list[Any]:
     remaining = iter(values)
-    return [next(remaining) if has else other for has in has_one]
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return [next(remaining) if has else None for has in has_one]
 
 
 def _results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,7 +105,9 @@ def _results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = Arguments(*arguments).blocks().call
     query, (batch, heads, q_len, _) = call.query, call.query.shape
     out = query.new_empty(batch, q_len, heads, call.value.shape[3]).transpose(1, 2)
-    lse = query.new_empty((batch, heads, q_len) if call.return_lse else 0, dtype=_wide(query))
+    lse = query.new_empty(
+        (batch, heads, q_len) if call.return_lse else 0, dtype=torch.promote_types(query.dtype, torch.float32)
+    )
     return out, lse, draw_seed() if call.dropout_p else query.new_empty(0)
 
 
@@ -125,9 +121,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _backward(d_out: Tensor, d_lse: Tensor, seed: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     given, device = Arguments(*arguments), d_out.device
     inputs = [tensor for tensor, wants in zip(given.inputs, wanted, strict=True) if wants]
-    sums = [tensor.new_zeros(tensor.shape, dtype=_wide(tensor)) for tensor in inputs]
+    sums = [sum_for(tensor) for tensor in inputs]
     with without_autocast(device), drawing_from(seed if given.dropout_p else None, device):
-        by_input = _spread(_spread(sums, wanted, None), given.has_input, None)
+        by_input = _spread(_spread(sums, wanted), given.has_input)
         given.blocks().backward(given.backend, d_out, d_lse, by_input)
     return [total.to(tensor.dtype) for total, tensor in zip(sums, inputs, strict=True)]
 
@@ -157,7 +153,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[A
     gradients = torch.ops.attnlayers._row_blocks_backward(d_out, d_lse, seed, wanted, *given)
     # Autograd wants a list for each list of tensors.
     nothing = ([None] * len(flags) if isinstance(flags, list) else None for flags in ctx.needs_input_grad[1:])
-    return _spread(gradients, wanted, None), *nothing
+    return _spread(gradients, wanted), *nothing
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._recompute import add_gradients, as_leaves
 from .._torch_private import autograd_inside_operator
 from ..biases._lowered import LoweredBias
 from ..masks._cropped import cropped
@@ -65,19 +65,15 @@ class RowBlocks:
         """Adds to the sums of the gradients of `inputs`. None stands for one that is not wanted."""
         for rows, keys in self:
             call, bias = self.block(rows, keys)
-            pairs = zip(_inputs(call, bias), sums, strict=True)
-            parts: list[Any] = [t if t is None else t.detach().requires_grad_(total is not None) for t, total in pairs]
+            views = _own_parts(sums, rows, keys) + self.bias.cropped_sums(sums[4:], rows, keys)
+            parts = as_leaves(_inputs(call, bias), views)
             call = call._with(query=parts[0], key=parts[1], value=parts[2], sinks=parts[3])
-            leaves = [part for part in parts if part is not None and part.requires_grad]
             with autograd_inside_operator():
                 out, lse = attend_whole(backend, call, bias.with_tensors(parts[4:]))
                 if lse is None or not lse.requires_grad:
-                    gradients = torch.autograd.grad(out, leaves, d_out[:, :, rows])
+                    add_gradients([out], [d_out[:, :, rows]], parts, views)
                 else:
-                    gradients = torch.autograd.grad((out, lse), leaves, (d_out[:, :, rows], d_lse[:, :, rows]))
-            views = _own_parts(sums, rows, keys) + self.bias.cropped_sums(sums[4:], rows, keys)
-            for total, gradient in zip((view for view in views if view is not None), gradients, strict=True):
-                total += gradient
+                    add_gradients([out, lse], [d_out[:, :, rows], d_lse[:, :, rows]], parts, views)
 
 
 def _inputs(call: AttentionCall, bias: LoweredBias) -> list[Any]:

@@ -49,15 +49,14 @@ def ring_attention(
     whole = Extent(batch, heads, q_len * ring.size, k_len * ring.size, device)
     call._mask = LoweredMask() if mask is None else as_mask(mask)._lower(whole)
     plane, terms = lowered_bias(bias, call, mask, ring.size)
-    call.bias = None if plane is None else _with_exact_gradient(plane)
-    lowered = LoweredBias(call.bias, terms)
+    lowered = LoweredBias(None if plane is None else _with_exact_gradient(plane), terms)
     _check_supported(call, lowered, backend)
 
     # Cropping copies the mask's bounds, which the caller may change before backward, and keeps only this rank's rows.
     strips = [cropped(call._mask, rows, slice(0, whole.k_len)).lowered for rows in ring.chunks(q_len, ring.rank)]
     plan = Plan(
         ring=ring,
-        masks=[strip._replace(dense=call._with(_mask=strip)._dense_to_keep()) for strip in strips],
+        masks=[strip._replace(dense=call._with(_mask=strip)._dense_to_keep(*lowered.tensors())) for strip in strips],
         bias=lowered.with_tensors([None] * len(lowered.tensors())),
         diagonals=visible_diagonals(mask, whole.q_len, whole.k_len),
         options={"scale": call.scale, "dropout_p": call.dropout_p, "softcap": call.softcap, "backend": backend},

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._autocast import without_autocast
+from .._recompute import add_gradients, as_leaves, sum_for
 from .._replay import drawing_from
 from ..biases._base import as_bias
 from ..biases._lowered import LoweredBias
@@ -79,10 +80,6 @@ class _Denominator(NamedTuple):
         return term / self.total.clamp(min=1)
 
 
-def _sum_for(tensor: Tensor) -> Tensor:
-    return tensor.new_zeros(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32))
-
-
 class RingPasses(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -118,16 +115,16 @@ class RingPasses(torch.autograd.Function):
         plan, denominator, bias = ctx.plan, _Denominator(row_max, total), ctx.plan.bias.with_tensors(bias_tensors)
         d_out = d_out.to(out.dtype)
         baseline = d_lse - (d_out * out).sum(3)
-        d_query = _sum_for(query)
+        d_query = sum_for(query)
         d_bias = [
-            _sum_for(t) if wants else None for t, wants in zip(bias_tensors, ctx.needs_input_grad[5:], strict=True)
+            sum_for(t) if wants else None for t, wants in zip(bias_tensors, ctx.needs_input_grad[5:], strict=True)
         ]
         visiting, d_finished = [key, value], list[Tensor]()
         with without_autocast(query.device), drawing_from(plan.seed, query.device):
             for step in range(plan.ring.size):
                 # Gradients follow their keys one step behind, so that both travel while this rank computes.
                 arrival = plan.ring.pass_on([*d_finished, *(visiting if step + 1 < plan.ring.size else [])])
-                d_finished = [_sum_for(key), _sum_for(value)]
+                d_finished = [sum_for(key), sum_for(value)]
                 for block in plan.blocks(step, query.shape[2], key.shape[2]):
                     heads, sums = block.heads(query, *visiting), block.heads(d_query, *d_finished)
                     sums += bias.cropped_sums(d_bias, block.whole_rows, block.whole_keys)
@@ -154,15 +151,10 @@ def _add_gradients(
     denominator: _Denominator,
 ) -> None:
     """Runs the block again and differentiates it, which any backend can do. Keeping its graph would keep its keys."""
-    pairs = zip(heads + bias.tensors(), sums, strict=True)
-    parts = [part if part is None else part.detach().requires_grad_(total is not None) for part, total in pairs]
+    parts = as_leaves(heads + bias.tensors(), sums)
     with torch.enable_grad():
         part, part_lse = plan.attend(block, parts[:3], bias.with_tensors(parts[3:]))
     weight, d_out = denominator.of(block.rows).weight(part_lse), d_out[:, :, block.rows]
     d_part = (weight[..., None] * d_out).to(part.dtype)
     d_part_lse = weight * ((d_out * part).sum(3) + baseline[:, :, block.rows])
-    leaves = [leaf for leaf in parts if leaf is not None and leaf.requires_grad]
-    sums = [total for total in sums if total is not None]
-    gradients = torch.autograd.grad((part, part_lse), leaves, (d_part, d_part_lse))
-    for total, gradient in zip(sums, gradients, strict=True):
-        total += gradient
+    add_gradients((part, part_lse), (d_part, d_part_lse), parts, sums)

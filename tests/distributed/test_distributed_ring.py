@@ -24,7 +24,7 @@ from strategies import FLOATS, INTERVAL_MASKS, LAYOUTS, laid_out, mask_part, pla
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-from attnlayers import Backend, BlockSparse, Causal, Padding, UnsupportedError, Window, register_backend
+from attnlayers import ALiBi, Backend, BlockSparse, Causal, Padding, UnsupportedError, Window, register_backend
 from attnlayers.backends import _registry
 from attnlayers.diagnostics._measure import peak_bytes
 from attnlayers.distributed import ring_attention, shard_sequence, unshard_sequence
@@ -339,3 +339,16 @@ def test_bad_calls_raise_on_every_rank_and_leave_the_group_usable(mesh):
         with pytest.raises(error, match=message):
             call()
     assert [rank.item() for rank in gathered(torch.tensor(mesh.get_local_rank()), mesh)] == list(range(size))
+
+
+@on_every_rank(sizes=(2,))
+def test_a_mask_may_change_before_backward_when_only_a_term_learns(mesh):
+    arguments = shares(random_inputs("cpu", torch.float64, q_len=8, k_len=8), mesh)
+    slopes, visible = torch.rand(2, dtype=torch.float64, requires_grad=True), torch.rand(8, 8) < 0.7
+
+    def loss():
+        return ring_attention(**arguments, mask=visible, bias=ALiBi(slopes)).square().sum()
+
+    expected, pending = torch.autograd.grad(loss(), slopes), loss()
+    visible.fill_(True)
+    torch.testing.assert_close(torch.autograd.grad(pending, slopes), expected)
