@@ -111,9 +111,9 @@ def test_our_kernels_with_huge_equal_scores(kernels, k_len):
     arguments = opposed_call(torch.float32, k_len, device)
     got, exact = backend_results(backend, arguments), exact_results(arguments)
     assert all(error(got[name], exact[name]) < 1e-5 for name in ("out", "value"))
-    # In float32 the bound grows with the inputs' scale. The CPU's rows of d scores sum to 0, and so do better.
+    # In float32 the bound grows with the inputs' scale. On a GPU, a lone key's d score is a difference that rounds.
     assert error(got["query"], exact["query"]) < 1e-5 * 1e4
-    assert error(got["key"], exact["key"]) < (1e-5 if device == "cpu" else 1e-5 * 1e4)
+    assert error(got["key"], exact["key"]) < (1e-5 if device == "cpu" or k_len > 1 else 1e-5 * 1e4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
