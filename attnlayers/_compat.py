@@ -11,7 +11,8 @@ from . import diagnostics, layers, masks, quantization
 from .backends._operators import attend
 from .backends._row_block_operators import Arguments, attend_in_blocks
 from .cache import KVCache
-from .kernels.operands import Operands
+from .kernels.block_lists import GRAIN, list_blocks, listed_size
+from .kernels.operands import NO_TERM, Operands
 from .kernels.scoring import Scoring
 from .quantization._model import _check_before_loading
 from .quantization._peft import _refuse_merge
@@ -46,7 +47,7 @@ for _package in (diagnostics, quantization):  # 0.1 had their names in `attnlaye
     layers.__all__.extend(_package.__all__)
 
 
-# The operators of 0.1. Their arguments go by name to today's.
+# The earlier operators. Their arguments go by name to today's.
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks"
 _CUDA = (
@@ -71,6 +72,12 @@ _RELATIVE = (
     "Tensor? layout, SymInt block_rows, SymInt block_columns, SymInt min_diagonal, SymInt max_diagonal, "
     "SymInt first_diagonal, float dropout_p, str backend"
 )
+_WITHOUT_TERMS = (
+    f"{_INPUTS}, Tensor? dense, Tensor? key_start, Tensor? key_end, Tensor? query_start, Tensor? query_end, "
+    "Tensor? row_start, Tensor? row_end, Tensor? layout, Tensor? query_counts, Tensor? query_indices, "
+    "Tensor? query_order, Tensor? key_counts, Tensor? key_indices, Tensor? key_order, SymInt block_rows, "
+    "SymInt block_columns, SymInt min_diagonal, SymInt max_diagonal, float dropout_p, float scale, float? softcap"
+)
 _RENAMED = {
     "mask": "dense",
     "start": "row_start",
@@ -88,7 +95,18 @@ def _names_in(declared: str) -> list[str]:
     return [_RENAMED.get(name, name) for name in declared.replace(",", "").split()[1::2]]
 
 
-def _define_forward(schema: str, kernels: str) -> None:
+def _with_todays_lists(operands: Operands) -> Operands:
+    """Those operators were given lists of 128 × 128 for any block that is no multiple of that."""
+    layout, sizes = operands.layout, (operands.block_rows, operands.block_columns)
+    if layout is None or all(listed_size(size, layout.device) % GRAIN == 0 for size in sizes):
+        return operands
+    blocks = list_blocks(layout, *sizes, operands.query.shape[2], operands.key.shape[2])
+    names = [f"{side}_{name}" for side in ("query", "key") for name in blocks.by_query._fields]
+    lists: dict[str, Any] = dict(zip(names, (*blocks.by_query, *blocks.by_key), strict=True))
+    return operands._replace(**lists)
+
+
+def _define_forward(schema: str, kernels: str = "") -> None:
     names = _names_in(schema[schema.index("(") + 1 : schema.index(")")])
     results = schema.partition("->")[2].count("Tensor")
 
@@ -96,10 +114,11 @@ def _define_forward(schema: str, kernels: str) -> None:
         given = dict(zip(names, arguments, strict=True))
         given["scoring"] = Scoring(given["scale"], given.get("softcap"))
         given = {"min_diagonal": -given["query"].shape[2], "max_diagonal": given["key"].shape[2]} | given
-        operands = Operands._make(map(given.get, Operands._fields))
-        name = "cutlass_mma" if given.get("portable") else kernels
+        given["term"], given["center"], given["term_scale"] = NO_TERM
+        operands = _with_todays_lists(Operands._make(map(given.get, Operands._fields)))
+        name = "cutlass_mma" if given.get("portable") else given.get("kernels", kernels)
         out, lse = attend(name, given.get("return_lse", True), *operands.flattened())
-        return out, lse, *(out.new_empty(0) for _ in range(results - 2))  # the others served only 0.1's own autograd
+        return out, lse, *(out.new_empty(0) for _ in range(results - 2))  # the others served only its own autograd
 
     _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
 
@@ -122,7 +141,9 @@ def _relative_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _refuse_backward(*arguments: Any) -> None:
-    raise RuntimeError("only the autograd of attnlayers 0.1 could call this operator; trace the backward pass again")
+    raise RuntimeError(
+        "only the autograd of an earlier attnlayers could call this operator; trace the backward pass again"
+    )
 
 
 _define_forward(f"_cuda_infer({_CUDA}, bool return_lse) -> (Tensor, Tensor)", "cutlass")
@@ -130,6 +151,12 @@ _define_forward(f"_cuda_train({_CUDA}) -> (Tensor, Tensor, Tensor, Tensor)", "cu
 _define_forward(f"_cpu_forward(bool return_lse, {_CPU}) -> (Tensor, Tensor)", "cpu")
 _define_forward(
     f"_ascend_forward({_ASCEND}) -> (Tensor out, Tensor lse, Tensor peak, Tensor total, Tensor seeds)", "ascend"
+)
+for _name in ("_attention", "_attention_infer"):
+    _define_forward(f"{_name}(str kernels, bool return_lse, {_WITHOUT_TERMS}) -> (Tensor, Tensor)")
+_define_forward(
+    f"_attention_train(str kernels, bool return_lse, Tensor? unique, {_WITHOUT_TERMS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 _library.define(f"_relative_forward({_RELATIVE}) -> (Tensor, Tensor)")
 _library.impl("_relative_forward", _relative_forward, "CompositeImplicitAutograd")
@@ -142,5 +169,7 @@ for _schema in (
     "_ascend_backward(Tensor out_grad, Tensor peak, Tensor share, Tensor shift, Tensor seeds, bool wants_bias_grad, "
     f"{_ASCEND}) -> (Tensor query_grad, Tensor key_grad, Tensor value_grad, Tensor bias_grad)",
     f"_relative_backward(Tensor d_out, Tensor seed, bool wants_bias, {_RELATIVE}) -> Tensor[]",
+    "_attention_backward(str kernels, Tensor? out, Tensor saved, Tensor? seed, Tensor grad_out, Tensor? grad_lse, "
+    f"bool wants_bias, bool wants_sinks, {_WITHOUT_TERMS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 ):
     _library.impl(_library.define(_schema), _refuse_backward, "CompositeImplicitAutograd")

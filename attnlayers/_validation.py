@@ -62,7 +62,7 @@ def lowered_bias(bias: AnyBias, call: AttentionCall, mask: Mask | Tensor | None,
     """For a call that was checked without it. With `shares`, the bias and the mask span so many such calls each way."""
     batch, heads, q_len, _ = call.query.shape
     extent = Extent(batch, heads, q_len * shares, call.key.shape[2] * shares, call.query.device)
-    return lower_bias(bias, Site(extent, call.query, call.scale, mask, call._mask.queries))
+    return lower_bias(bias, Site(extent, call.query, call.scale, mask))
 
 
 def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,7 +13,7 @@ from ._validation import checked_call, lowered_bias, lowered_mask
 from .backends import _naive, _redraw, _registry
 from .backends._dense_terms import with_dense_bias
 from .backends._plans import CACHE, keep
-from .backends._position_terms import attend_with_terms, first_plain_call
+from .backends._position_terms import attend_with_terms, first_plain_call, natively
 from .backends._spec import signature_of
 from .biases._base import Bias
 from .masks import Mask
@@ -114,7 +114,7 @@ def _dense_bias(query: Tensor, key: Tensor, mask: Mask | Tensor | None, bias: Bi
     call = checked_call(query, key, key, mask, None, None, 0.0, None, None, False)
     lowered = lowered_bias(bias, call, mask)
     with without_autocast(query.device):
-        return lowered.to_dense(query.shape[2], key.shape[2])
+        return lowered.to_dense(query.shape[2], key.shape[2], call._mask.queries)
 
 
 def _attention_weights(
@@ -208,9 +208,13 @@ def explain(
 ) -> Explanation:
     """Tells which backend and kernel `attention` would run on these arguments, and why not the others."""
     call = checked_call(query, key, value, mask, None, scale, dropout_p, softcap, sinks, return_lse)
-    call, rewrite = first_plain_call(call, lowered_bias(bias, call, mask), mask)
+    lowered = lowered_bias(bias, call, mask)
+    native = natively(backend, call, lowered)
+    call, rewrite = first_plain_call(call, lowered, mask)
     reasons, name, plan = _registry.reasons_against(call), None, None
-    if _registry.check_backend_name(backend) == "auto" or not reasons[backend]:
+    if native is not None:
+        (name, plan, call), rewrite = native, ""
+    elif _registry.check_backend_name(backend) == "auto" or not reasons[backend]:
         name, plan = _registry.choose(backend, call)
     passed_over = f"it could run the call, but backend={backend!r} was named"
     if backend == "auto":

@@ -18,12 +18,14 @@ from . import (
     generations,
     int8,
     layer_grid,
+    long_speech,
     models,
     rivals,
     rivals_report,
     scaling,
     sparse,
     sparse_report,
+    terms,
 )
 from .timing import machine_name
 from .workloads import WORKLOADS, Workload
@@ -53,6 +55,8 @@ def _sections(device: str, backend: str | None = None, brief: bool = False) -> d
         "layer": Section(device, partial(layer_grid.measure, device), layer_grid.text, layer_grid.plot),
         "scaling": Section(device, partial(scaling.measure, device), scaling.text),
         "eager": Section("cuda", eager.measure, eager.text),
+        "terms": Section("cuda", terms.measure, terms.text),
+        "long-speech": Section("cuda", long_speech.measure, long_speech.text),
         "first-call": Section("cuda", first_call.measure, first_call.text),
         "int8": Section("cuda", int8.measure, int8.text),
         "models": Section("cuda", models.measure, models.text),

@@ -82,7 +82,7 @@ def _register_bare_packages(root):
 
 @functools.cache
 @mock.patch("torch.jit.script", lambda function: function, create=True)  # NeMo needs it, and torch 2.16 has none
-def _load():
+def import_nemo():
     wheel = importlib.metadata.distribution("nemo-toolkit")
     _register_bare_packages(Path(wheel.locate_file("nemo")))
     for name, contents in _stand_ins().items():
@@ -110,7 +110,7 @@ def _load():
 def load_nemo():
     """Skips the test if NeMo is absent, unless ATTNLAYERS_REQUIRE_NEMO=1."""
     try:
-        return _load()
+        return import_nemo()
     except importlib.metadata.PackageNotFoundError:
         if os.environ.get("ATTNLAYERS_REQUIRE_NEMO") == "1":
             raise

@@ -93,8 +93,8 @@ class Definitions:
         return table[head, self.entry(table.shape[1], center, offset)] * (1 if gate is None else gate[..., None])
 
     def RelativeKeys(self, query, keys, scale, center=None, offset=None):
-        head = torch.arange(len(keys)).view(1, -1, 1, 1)
-        return scale * (query[:, :, :, None] * keys[head, self.entry(keys.shape[1], center, offset)]).sum(4)
+        entry = self.entry(keys.shape[1], center, offset).expand(self.shape)
+        return scale * (query @ keys.mT).gather(3, entry)
 
 
 def leaves(parts):

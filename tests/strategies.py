@@ -27,12 +27,13 @@ class Features:
     dense: str | None = None
     softcap: bool = False
     block_sparse: bool = False
+    union: bool = False
 
     def __str__(self):
         words = [self.dtype, f"d{self.head_dim}", f"v{self.value_dim}"]
         words += [] if self.bias is None else [f"bias_{self.bias}", self.bias_dtype or self.dtype]
         words += [] if self.dense is None else [f"dense_{self.dense}"]
-        words += [name for name in ("softcap", "block_sparse") if getattr(self, name)]
+        words += [name for name in ("softcap", "block_sparse", "union") if getattr(self, name)]
         return "-".join(str(word).removeprefix("torch.") for word in words)
 
 
@@ -40,7 +41,7 @@ def any_features():
     planes = st.sampled_from([None, None, "qk", "k", "q", ""])
     seldom = st.sampled_from([False, False, False, True])
     dims, floats = st.sampled_from([16, 32]), st.sampled_from(FLOATS)
-    return st.builds(Features, floats, dims, dims, planes, floats, planes, seldom, seldom)
+    return st.builds(Features, floats, dims, dims, planes, floats, planes, seldom, seldom, seldom)
 
 
 def laid_out(tensor, layout):
@@ -117,6 +118,11 @@ def mask_part(draw, name, shape, spans="qk"):
         return name, {"keys": draw(count), "queries": draw(count), "offset": draw(offset)}
     if name == "Restart":
         return "Packed", draw(mask_part("Packed", shape))[1] | {"restart": True}
+    if name == "Longformer":
+        local = draw(mask_part(draw(st.sampled_from(["Window", "Chunked", "Causal"])), shape))
+        if local[0] == "Window":  # narrow enough to leave tiles out
+            local[1].update(left=draw(st.integers(0, 70)), right=draw(st.integers(0, 70)))
+        return "Union", {"first": [local], "second": [draw(mask_part("Global", shape))]}
     if name == "Union":
         kinds = st.sampled_from(["Window", "Global", "Causal", "Chunked", "Dense", "BlockSparse", "Padding"])
         sides = [draw(st.lists(kinds, min_size=1, max_size=2)) for _ in range(2)]
@@ -131,11 +137,17 @@ def mask_part(draw, name, shape, spans="qk"):
             return name, {"cu_seqlens": boundaries(count, min(q_len, k_len))}
         return name, {"cu_seqlens": boundaries(count, q_len), "key_cu_seqlens": boundaries(count, k_len)}
     if name == "BlockSparse":
-        rows, columns = draw(st.sampled_from([(4, 4), (1, 1), (3, 7), (64, 32), (128, 128)]))
+        rows, columns = draw(st.sampled_from([(4, 4), (1, 1), (3, 7), (64, 32), (128, 128), (64, 64), (192, 128)]))
         blocks = (batch, heads, math.ceil(q_len / rows), math.ceil(k_len / columns))
         leading = draw(plane_shapes("", blocks))[:2]
         return name, {"layout": _random_bools(draw, (*leading, *blocks[2:])), "block_shape": (rows, columns)}
-    return "Dense", {"visible": _random_bools(draw, draw(plane_shapes(spans, shape)))}
+    visible = _random_bools(draw, draw(plane_shapes(spans, shape)))
+    if k_len > 128 and draw(st.booleans()):  # with empty tiles and full ones
+        rows, columns = (torch.arange(size) // draw(st.sampled_from([256, 150])) for size in visible.shape[-2:])
+        generator = torch.Generator().manual_seed(draw(st.integers(0, 2**16)))
+        kinds = torch.randint(3, (*visible.shape[:-2], 8, 8), generator=generator)[..., rows[:, None] % 8, columns % 8]
+        visible = (visible | (kinds == 1)) & (kinds != 0)
+    return "Dense", {"visible": visible}
 
 
 @st.composite
@@ -197,7 +209,12 @@ class Call:
 def calls(draw, features, longest):
     """Calls with these features, on inputs of unit scale."""
     names = draw(st.lists(st.sampled_from(INTERVAL_MASKS), max_size=3))
-    batch = 1 if "Packed" in names else draw(st.sampled_from([2, 1, 3]))
+    if features.union:
+        names = [
+            draw(st.sampled_from(["Restart", name])) if name == "Packed" else name for name in dict.fromkeys(names)
+        ]
+        names.append("Longformer")
+    batch = 1 if {"Packed", "Restart"} & set(names) else draw(st.sampled_from([2, 1, 3]))
     heads, key_heads = draw(st.sampled_from([(2, 2), (4, 2), (3, 1), (1, 1), (6, 2)]))
     q_len = draw(lengths(1, longest))
     shape = (batch, heads, q_len, draw(st.just(q_len) | lengths(1, longest)))

@@ -74,13 +74,13 @@ class _AscendPlan(KernelPlan):
         return out, lse if call.return_lse else None
 
     def operands(self, call: AttentionCall) -> Operands:
-        """The Triton kernels read only the lists of a layout, so unless those are exact a dense mask hides the rest."""
-        mask = call._mask
+        """The Triton kernels read only the lists of a layout, and one interval a row. A dense mask hides the rest."""
+        mask = call._mask.without_union(call.key.shape[2])
         if mask.blocks is not None and not mask.blocks.is_exact:
             pattern = LoweredMask(blocks=mask.blocks, dense=mask.dense)
             dense = pattern.to_dense(call.query.shape[2], call.key.shape[2], call.query.device)
-            call = call._with(_mask=LoweredMask(*mask[:-1], dense=dense))
-        return call._operands_by_row()
+            mask = LoweredMask(*mask[:-1], dense=dense)
+        return call._with(_mask=mask)._operands_by_row()
 
     def forward(self, operands: Operands, return_lse: bool) -> Results:
         return passes.forward(operands, return_lse)
@@ -94,6 +94,8 @@ class _AscendPlan(KernelPlan):
         kernels = f"our Triton-Ascend kernels for head dim {padded_dim(call.query.shape[3], call.value.shape[3])}"
         if (blocks := call._mask.blocks) is not None and not blocks.is_exact:
             kernels += f", with the layout as a Tq × Tk mask since its blocks are no multiples of {GRAIN}"
+        if call._mask.is_union():
+            kernels += ", with the union as a Tq × Tk mask"
         return f"{kernels} (not {_VENDOR_OPERATOR}: {'; '.join(reasons)})"
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..biases._lowered import Term
 from ..kernels.broadcasts import unexpanded
-from ..kernels.operands import Operands
+from ..kernels.operands import NO_TERM, TERM, Operands
 from ..kernels.scoring import Scoring
 from ..masks._lowered import LoweredMask, Span
 
@@ -34,12 +35,13 @@ class AttentionCall:
     sinks: Tensor | None
     return_lse: bool
     _mask: LoweredMask = field(repr=False)
+    _term: Term | None = field(default=None, repr=False)  # only for a backend that takes it natively
 
     @property
     def requires_grad(self) -> bool:
         """Whether a backward pass may follow."""
         if torch.is_grad_enabled():
-            for tensor in (self.query, self.key, self.value, self.bias, self.sinks):
+            for tensor in self._inputs():
                 if tensor is not None and tensor.requires_grad:
                     return True
         return False
@@ -61,6 +63,11 @@ class AttentionCall:
         if (real := self._mask.keys.contains(key.shape[2])) is not None:
             key, value = torch.where(real[:, None, :, None], key, 0), torch.where(real[:, None, :, None], value, 0)
         return query, key, value
+
+    def _inputs(self) -> tuple[Tensor | None, ...]:
+        """The tensors that may have a gradient."""
+        inputs = self.query, self.key, self.value, self.bias, self.sinks
+        return inputs if self._term is None else (*inputs, self._term.table, self._term.query)
 
     @property
     def _is_empty(self) -> bool:
@@ -87,14 +94,20 @@ class AttentionCall:
         highest = self.key.shape[2] if mask.max_diagonal is None else mask.max_diagonal
         rows, columns = (1, 1) if blocks is None else (blocks.rows, blocks.columns)
         tensors = (self.query, self.key, self.value, self.bias, self.sinks, *mask.tensors())
-        return Operands.of(tensors, (rows, columns, lowest, highest, self.dropout_p, self._scoring))
+        term_scalars = NO_TERM
+        if (term := self._term) is not None:
+            offset = None if term.offset is None else term.offset[:, 0]
+            tensors = (*tensors, *[None] * (TERM - len(tensors)), term.table.transpose(1, 2), term.query, offset)
+            term_scalars = term.kind, term.center, term.scale
+        return Operands.of(tensors, (rows, columns, lowest, highest, self.dropout_p, *term_scalars, self._scoring))
 
     def _operands_by_row(self) -> Operands:
         """For kernels that know no padding and no diagonals: those are zeroed, and folded into each row's interval."""
         query, key, value = self.zero_padded()
         rows = Span(*self._mask.key_intervals(query.shape[2], key.shape[2], query.device))
         mask = LoweredMask(rows=rows, blocks=self._mask.blocks, dense=self._dense_to_keep())
-        return self._with(query=query, key=key, value=value, _mask=mask)._operands()
+        term = None if self._term is None else self._term.without_padding(self._mask.queries)
+        return self._with(query=query, key=key, value=value, _mask=mask, _term=term)._operands()
 
 
 _FIELDS = tuple(member.name for member in fields(AttentionCall))

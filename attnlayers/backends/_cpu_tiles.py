@@ -15,7 +15,7 @@ from ._spec import Spec
 
 
 class CpuTiles(Kernels):
-    native = ("return_lse", "softcap", "signed_scale", "sinks", "dropout_p", "bias")
+    native = ("return_lse", "softcap", "signed_scale", "sinks", "dropout_p", "bias", "scalar_term", "vector_term")
 
     def plan(self, spec: Spec) -> Plan:
         return _CpuPlan(self)

@@ -13,9 +13,9 @@ from ..kernels.cuda.attention import passes
 from ..kernels.cuda.attention.families import FAMILIES, MMA, family_for
 from ..kernels.cuda.attention.family import Family
 from ..kernels.cuda.attention.geometry import MAX_LENGTH
-from ..kernels.cuda.attention.variants import MAX_HEAD_DIM
+from ..kernels.cuda.attention.variants import MAX_HEAD_DIM, MAX_VECTOR_TERM_DIM
 from ..kernels.cuda.jit.toolchain import ToolchainError, architecture_of, check_compiles_for
-from ..kernels.operands import BackwardPass, ForwardPass, Operands, Results, Upstream
+from ..kernels.operands import VECTORS, BackwardPass, ForwardPass, Operands, Results, Upstream
 from ._base import AttentionCall
 from ._kernels import KernelPlan, Kernels, SizedPlan
 from ._plans import Plan
@@ -58,7 +58,7 @@ def warn_if_not_installed(index: int) -> None:
 
 
 class Cutlass(Kernels):
-    native = ("return_lse", "softcap", "sinks", "dropout_p", "bias")
+    native = ("return_lse", "softcap", "sinks", "dropout_p", "bias", "scalar_term", "vector_term")
     keeps_output = True
 
     def __init__(self, name: str, families: Sequence[Family]) -> None:
@@ -77,6 +77,8 @@ class Cutlass(Kernels):
             reasons.append("dtype: it takes float16, bfloat16 and float32, got torch.float64")
         if spec.head_dim > MAX_HEAD_DIM or spec.value_dim > MAX_HEAD_DIM:
             reasons.append(f"head dim: it takes up to {MAX_HEAD_DIM}, got {spec.head_dim} and {spec.value_dim}")
+        if "vector_term" in spec.features and max(spec.head_dim, spec.value_dim) > MAX_VECTOR_TERM_DIM:
+            reasons.append(f"head dim: it computes RelativeKeys up to {MAX_VECTOR_TERM_DIM}")
         return reasons if reasons else _CutlassPlan(self, spec)
 
     def empty_results(self, operands: Operands) -> Results:
@@ -105,6 +107,11 @@ class _CutlassPlan(KernelPlan):
         lengths = q_len + call.key.shape[2]
         if lengths > MAX_LENGTH or batch * heads * (lengths + 1024) > 16 * MAX_LENGTH:
             return ["size: Tq + Tk must stay below 2^30, and batch × heads × (Tq + Tk + 1024) below 2^34"]
+        if (term := call._term) is not None:
+            if term.table.shape[1] > MAX_LENGTH or (term.table.dtype == torch.float64):
+                return ["bias: a position term's table must have under 2^30 entries of at most 32 bits"]
+            if term.kind == VECTORS and abs(term.scale) > 2**30 * (abs(call._scoring.factor) or 1):
+                return ["scale: a position term's is taken in units of the call's, and would overflow"]
         return []
 
     def forward_pass(self, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:

@@ -17,7 +17,7 @@ def with_dense_bias(call: AttentionCall, bias: LoweredBias) -> tuple[AttentionCa
     A level such as -1e9 would round the terms away.
     """
     q_len, k_len, device = call.query.shape[2], call.key.shape[2], call.query.device
-    terms = LoweredBias(None, bias.terms).to_dense(q_len, k_len)
+    terms = LoweredBias(None, bias.terms).to_dense(q_len, k_len, call._mask.queries)
     if bias.plane is None:
         return call._with(bias=terms), None
     if call.sinks is not None or k_len == 0:  # a head's sink cannot follow each row's level

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import bare_apply, is_profiling, is_watched
-from ..kernels.operands import TENSORS, BackwardPass, ForwardPass, InputGradients, Operands, Results, Upstream
+from ..kernels.operands import TENSORS, TERM, BackwardPass, ForwardPass, InputGradients, Operands, Results, Upstream
 from ._base import AttentionCall
 from ._plans import CACHE, Outputs, Plan, Planner, keep
 from ._spec import layouts_of, placements_of
@@ -30,7 +30,7 @@ class Kernels(Planner):
         raise NotImplementedError
 
     def empty_gradient(self, of: Tensor) -> Tensor:
-        """Likewise, of the query, the key or the value."""
+        """Likewise, of the query, the key, the value or a position term's query."""
         return of.new_empty(of.shape)
 
 
@@ -75,7 +75,7 @@ class KernelPlan(Plan):
     def run(self, call: AttentionCall) -> Outputs:
         operands, return_lse = self.operands(call), call.return_lse
         if is_watched() or layouts_of(operands[:TENSORS]) is None:
-            out, lse = torch.ops.attnlayers._attention.default(self.kernels.name, return_lse, *operands.flattened())
+            out, lse = torch.ops.attnlayers._attention_v2.default(self.kernels.name, return_lse, *operands.flattened())
             return out, lse if return_lse else None
         outputs = self.sized(operands, return_lse, call.requires_grad).run(operands[:TENSORS])
         return outputs if return_lse else (outputs, None)
@@ -91,7 +91,7 @@ class SizedPlan:
     def run(self, tensors: tuple[Any, ...]) -> Any:
         """The output, or with `return_lse` the output and the LSE."""
         if self.saves:
-            return _apply(*tensors[:5], self, tensors)
+            return _apply(self, tensors, *tensors[:5], *tensors[TERM : TERM + 2])
         if is_profiling():  # it shows a range for autograd's functions, but would show none here
             with torch.profiler.record_function("attnlayers::attention"):
                 results = self.forward(tensors)
@@ -117,11 +117,15 @@ def save_for_backward(ctx: Any, kernels: Kernels, tensors: Sequence[Any], result
 
 
 def restored(ctx: Any, wanted: Sequence[bool], grad_out: Any, grad_lse: Any) -> tuple[list[Any], Results, Upstream]:
-    """The arguments of a backward pass. `wanted` says which operands need a gradient."""
+    """The arguments of a backward pass. `wanted` says which of the `DIFFERENTIABLE` need a gradient."""
     *tensors, out, saved, seed = ctx.saved_tensors
     if grad_out is None:
         grad_out = tensors[0].new_zeros(*tensors[0].shape[:3], tensors[2].shape[3])
-    return tensors, Results(out, None, saved, seed), Upstream(grad_out, grad_lse, wanted[3], wanted[4])
+    return (
+        tensors,
+        Results(out, None, saved, seed),
+        Upstream(grad_out, grad_lse, wanted[3], wanted[4], True in wanted[5:]),
+    )
 
 
 def gradients_by_operator(
@@ -129,28 +133,29 @@ def gradients_by_operator(
 ) -> tuple[Tensor | None, ...]:
     """One for each of `wanted`."""
     out, _, saved, seed = results
-    found = torch.ops.attnlayers._attention_backward.default(name, out, saved, seed, *upstream, *operands.flattened())
+    found = torch.ops.attnlayers._attention_backward_v2.default(
+        name, out, saved, seed, *upstream, *operands.flattened()
+    )
     return tuple(found[at] if is_wanted else None for at, is_wanted in enumerate(wanted))
 
 
 class _Attention(torch.autograd.Function):
-    """It takes the five operands that may have a gradient, the sized plan, and all of the tensors."""
+    """It takes the sized plan, all of the tensors, and again those that may have a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        ctx.sized = sized = inputs[5]
-        results = sized.forward(inputs[6])
-        save_for_backward(ctx, sized.plan.kernels, inputs[6], results)
+    def forward(ctx: Any, sized: SizedPlan, tensors: tuple[Any, ...], *_: Any) -> Any:
+        ctx.sized, results = sized, sized.forward(tensors)
+        save_for_backward(ctx, sized.plan.kernels, tensors, results)
         return results[:2] if sized.return_lse else results.out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        sized, wanted = ctx.sized, ctx.needs_input_grad
+        sized, wanted = ctx.sized, ctx.needs_input_grad[2:]
         tensors, results, upstream = restored(ctx, wanted, grad_out, grad_lse)
         if not torch.is_grad_enabled() and not is_watched() and (found := sized.backward(tensors, results, upstream)):
-            return *found, None, None
+            return None, None, *found
         operands = Operands.of(tensors, sized.scalars)
-        return gradients_by_operator(sized.plan.kernels.name, operands, results, upstream, wanted)
+        return None, None, *gradients_by_operator(sized.plan.kernels.name, operands, results, upstream, wanted)
 
 
 _apply = bare_apply(_Attention)

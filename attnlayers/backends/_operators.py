@@ -19,7 +19,9 @@ from ._spec import Spec
 def attend(name: str, return_lse: bool, *flattened: Any) -> tuple[Tensor, Tensor]:
     """The output, and the LSE or an empty tensor. An exported program keeps this choice for when it runs."""
     operands = Operands.unflattened(flattened)
-    saves = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in flattened[:DIFFERENTIABLE])
+    saves = torch.is_grad_enabled() and any(
+        flattened[at] is not None and flattened[at].requires_grad for at in DIFFERENTIABLE
+    )
     if not saves and operands.dropout_p == 0:
         return _inference_operator(name, return_lse, *flattened)  # a registered gradient would run Python in each call
     # The compiler merges two calls on the same tensors, whatever their tags, but never two results of `empty`.
@@ -56,17 +58,21 @@ def _define_forward(operator: str, saves: bool, *tags: torch.Tag) -> Any:
 
 
 def _real_backward(name: str, out: Tensor, saved: Tensor, seed: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    upstream, operands = Upstream._make(others[:4]), Operands.unflattened(others[4:])
+    upstream, operands = Upstream._make(others[:5]), Operands.unflattened(others[5:])
     results = Results(out, None, saved, seed)
     backward = _plan(name, operands).sized_backward(operands, results, upstream)
     return _filled(saved, backward(operands[:TENSORS], results, upstream))
 
 
 def _fake_backward(name: str, out: Tensor, saved: Tensor, seed: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    upstream, operands = Upstream._make(others[:4]), Operands.unflattened(others[4:])
-    optional = (operands.bias if upstream.wants_bias else None, operands.sinks if upstream.wants_sinks else None)
-    heads = [BY_NAME[name].empty_gradient(tensor) for tensor in (operands.query, operands.key, operands.value)]
-    return _filled(saved, heads + [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in optional])
+    upstream, operands = Upstream._make(others[:5]), Operands.unflattened(others[5:])
+    empty_gradient, rows = BY_NAME[name].empty_gradient, operands.table_query
+    optional = zip((operands.bias, operands.sinks, operands.table), upstream[2:], strict=True)
+    gradients: list[Any] = [empty_gradient(tensor) for tensor in (operands.query, operands.key, operands.value)]
+    gradients += [
+        tensor.new_empty(tensor.shape) if tensor is not None and wants else None for tensor, wants in optional
+    ]
+    return _filled(saved, [*gradients, empty_gradient(rows) if rows is not None and upstream.wants_term else None])
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -78,10 +84,12 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _differentiate_operator(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
-    wanted = ctx.needs_input_grad[3:]
+    places = [3 + at for at in DIFFERENTIABLE]
+    wanted = [ctx.needs_input_grad[at] for at in places]
     tensors, results, upstream = restored(ctx, wanted, grad_out, grad_lse if ctx.return_lse else None)
     operands = Operands.of(tensors, ctx.scalars)
-    return None, None, None, *gradients_by_operator(ctx.kernels_name, operands, results, upstream, wanted)
+    found = dict(zip(places, gradients_by_operator(ctx.kernels_name, operands, results, upstream, wanted), strict=True))
+    return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
 
 def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> None:
@@ -100,12 +108,13 @@ def _define(operator: str, extras: str, results: int, real: Any, fake: Any, *tag
     return getattr(torch.ops.attnlayers, operator).default
 
 
-_inference_operator = _define_forward("_attention_infer", False)
-_training_operator = _define_forward("_attention_train", True, torch.Tag.nondeterministic_seeded)
+_inference_operator = _define_forward("_attention_infer_v2", False)
+_training_operator = _define_forward("_attention_train_v2", True, torch.Tag.nondeterministic_seeded)
 _backward_operator = _define(
-    "_attention_backward",
-    "Tensor? out, Tensor saved, Tensor? seed, Tensor grad_out, Tensor? grad_lse, bool wants_bias, bool wants_sinks",
-    DIFFERENTIABLE,
+    "_attention_backward_v2",
+    "Tensor? out, Tensor saved, Tensor? seed, Tensor grad_out, Tensor? grad_lse, "
+    "bool wants_bias, bool wants_sinks, bool wants_term",
+    len(DIFFERENTIABLE),
     _real_backward,
     _fake_backward,
 )
@@ -113,5 +122,5 @@ torch.library.register_autograd(
     _training_operator, _differentiate_operator, setup_context=_save_for_operator, lib=_library
 )
 torch.library.register_autograd(_backward_operator, _refuse_double_backward, lib=_library)
-_library.define(f"_attention(str kernels, bool return_lse, {SCHEMA}) -> (Tensor, Tensor)")
-_library.impl("_attention", attend, "CompositeImplicitAutograd")
+_library.define(f"_attention_v2(str kernels, bool return_lse, {SCHEMA}) -> (Tensor, Tensor)")
+_library.impl("_attention_v2", attend, "CompositeImplicitAutograd")

@@ -1,4 +1,4 @@
-"""How a call with position terms reaches a backend: whole, or a block of queries at a time."""
+"""How a call with position terms reaches a backend: as it is, or with a dense bias: whole, or in blocks of rows."""
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from ..masks._modes import is_capturing
 from ..masks._offsets import visible_diagonals
 from ._base import AttentionCall
 from ._dense_terms import attend_whole, with_dense_bias
-from ._plans import Outputs
-from ._redraw import may_redraw
-from ._registry import check_backend_name
+from ._plans import Outputs, Plan, plan_for
+from ._redraw import may_redraw, run
+from ._registry import BACKENDS, check_backend_name
 from ._row_block_operators import attend_in_blocks
 from ._row_blocks import RowBlocks
+from ._spec import spec_of
 
 # Self-attention up to these lengths keeps its dense bias for backward, and so computes nothing twice.
 _CPU_LENGTH = 512
@@ -24,9 +25,26 @@ _DEVICE_LENGTH = 1024
 
 def attend_with_terms(backend: str, call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> Outputs:
     with without_autocast(call.query.device):
+        if (native := natively(backend, call, bias)) is not None:
+            return run(native[1], native[2])
         if _takes_blocks(call, bias):
             return attend_in_blocks(check_backend_name(backend), _blocks(call, bias, mask))
         return attend_whole(backend, call, bias)
+
+
+def natively(backend: str, call: AttentionCall, bias: LoweredBias) -> tuple[str, Plan, AttentionCall] | None:
+    """The backend whose kernels compute the term, its plan and its call; or None if the term must be rewritten."""
+    if len(bias.terms) != 1 or call._is_empty:
+        return None
+    if (offset := bias.terms[0].offset) is not None and offset.shape[1] > 1:
+        return None  # a diagonal would have several entries
+    if check_backend_name(backend) == "auto":
+        if not call.query.is_cuda and not _takes_blocks(call, bias):
+            return None  # torch's SDPA is quicker
+        backend = "cutlass" if call.query.is_cuda else "block_sparse"
+    call = call._with(bias=bias.plane, _term=bias.terms[0])
+    plan = plan_for(BACKENDS[backend], spec_of(call), call)
+    return None if isinstance(plan, list) else (backend, plan, call)
 
 
 def first_plain_call(call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> tuple[AttentionCall, str]:
@@ -43,6 +61,7 @@ def first_plain_call(call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor
 
 
 def _blocks(call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> RowBlocks:
+    bias = LoweredBias(bias.plane, tuple(term.as_product(call.query.shape[2]) for term in bias.terms))
     return RowBlocks(call, bias, visible_diagonals(mask, call.query.shape[2], call.key.shape[2]))
 
 

@@ -22,7 +22,8 @@ def _with_positive_scale(call: AttentionCall) -> AttentionCall:
 
 def _in_float32(call: AttentionCall) -> AttentionCall:
     """Over few keys, a fused backward pass's rounding errors do not average out of a bias's gradient."""
-    return call._with(query=call.query.float(), key=call.key.float(), value=call.value.float())
+    term = None if call._term is None else call._term.widened()
+    return call._with(query=call.query.float(), key=call.key.float(), value=call.value.float(), _term=term)
 
 
 REWRITES = {

@@ -11,6 +11,7 @@ from .._recompute import sum_for
 from .._replay import draw_seed, drawing_from
 from ..biases._lowered import LoweredBias, Term
 from ..kernels.block_lists import Blocks
+from ..kernels.operands import SLOPE, VECTORS
 from ..masks._lowered import LoweredMask, Span
 from ._base import AttentionCall
 from ._plans import Outputs
@@ -61,11 +62,13 @@ class Arguments(NamedTuple):
         call = AttentionCall(
             query, key, value, None, self.scale, self.dropout_p, self.softcap, sinks, self.return_lse, mask
         )
-        terms = tuple(map(Term, of_terms[::2], of_terms[1::2], self.offsets, self.centers))
+        kinds = [SLOPE if rows is None else VECTORS for rows in of_terms[1::2]]
+        terms = tuple(map(Term, kinds, of_terms[::2], of_terms[1::2], self.offsets, self.centers))
         return RowBlocks(call, LoweredBias(plane, terms), self.visible_diagonals)
 
 
 def attend_in_blocks(backend: str, blocks: RowBlocks) -> Outputs:
+    """Its terms must be `as_product`."""
     call, terms, mask = blocks.call, blocks.bias.terms, blocks.call._mask
     out, lse, _ = torch.ops.attnlayers._row_blocks(
         inputs=[tensor for tensor in blocks.inputs() if tensor is not None],

@@ -81,7 +81,7 @@ def mask_tensor_size(call: AttentionCall) -> int:
         return 0
     mask, (batch, heads, q_len, _), k_len = call._mask, call.query.shape, call.key.shape[2]
     shapes: list[tuple[int, ...]] = [tuple(plane.shape) for plane in (call.bias, mask.dense) if plane is not None]
-    shapes += [(bound.shape[0], 1, q_len, k_len) for bound in mask.rows if bound is not None]
+    shapes += [(bound.shape[-2], 1, q_len, k_len) for bound in mask.rows if bound is not None]
     if mask.min_diagonal is not None or mask.max_diagonal is not None:
         shapes.append((1, 1, q_len, k_len))
     if mask.blocks is not None:

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from .._torch_private import are_transforms_active, is_in_dual_level, is_watched
+from ..kernels.operands import VECTORS
 from ..masks._lowered import LoweredMask
 from ._base import AttentionCall
 
@@ -39,6 +40,8 @@ def spec_of(call: AttentionCall) -> Spec:
         learns_bias = call.bias.requires_grad and torch.is_grad_enabled()
         if learns_bias and query.is_cuda and query.element_size() == 2 and call.key.shape[2] <= _FEW_KEYS:
             features.append("few_keys")
+    if call._term is not None:
+        features.append("vector_term" if call._term.kind == VECTORS else "scalar_term")
     if not torch.compiler.is_compiling():
         if are_transforms_active():
             features.append("torch.func")
@@ -48,8 +51,7 @@ def spec_of(call: AttentionCall) -> Spec:
 
 
 def _has_tangent(call: AttentionCall) -> bool:
-    tensors = (call.query, call.key, call.value, call.bias, call.sinks)
-    return any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in call._inputs())
 
 
 def layouts_of(tensors: Iterable[Any]) -> tuple[Any, ...] | None:

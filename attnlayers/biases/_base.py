@@ -20,7 +20,6 @@ class Site(NamedTuple):
     query: Tensor | None = None  # for its dtype and head dim
     scale: float | None = None
     mask: Mask | Tensor | None = None
-    real_queries: Span | None = None
 
 
 class Bias:
@@ -37,7 +36,7 @@ class Bias:
         home = torch.empty(0, device=tensors[0].device if tensors else device).device
         lowered = lower_bias(self, Site(Extent(None, None, q_len, k_len, home)))
         with without_autocast(home):
-            return lowered.to_dense(q_len, k_len).to(home if device is None else device)
+            return lowered.to_dense(q_len, k_len, Span()).to(home if device is None else device)
 
     def __add__(self, other: "Bias | Tensor") -> "Bias":
         return Sum(self, other)

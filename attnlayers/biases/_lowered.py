@@ -6,31 +6,61 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.operands import SLOPE, VECTORS
 from ..masks._cropped import cropped_plane
+from ..masks._lowered import Span
 from ._relative import relative_scores
 from ._tensors import widened_bias
 
 
 class Term(NamedTuple):
-    """With n = j - i - offset + center, it adds query[i] · table[n], and n is clamped to the table.
+    """A position term of one of the kinds that `Operands` defines."""
 
-    Without a query it adds -table[0] · |n|. It is computed in the table's dtype.
-    """
-
+    kind: str
     table: Tensor  # (B or 1, N, H or 1, D)
     query: Tensor | None  # (B or 1, H or 1, Tq, D)
     offset: Tensor | None  # int64, (B or 1, Tq or 1)
     center: int
+    scale: float = 1.0
+
+    def with_tensors(self, table: Any, query: Any) -> "Term":
+        """The compiler of torch 2.8 cannot trace `_replace`."""
+        return Term(self.kind, table, query, self.offset, self.center, self.scale)
+
+    def widened(self) -> "Term":
+        """In one dtype, at least float32."""
+        if self.query is None:
+            return self
+        dtype = torch.promote_types(torch.promote_types(self.table.dtype, self.query.dtype), torch.float32)
+        return self.with_tensors(self.table.to(dtype), self.query.to(dtype))
+
+    def as_product(self, q_len: int) -> "Term":
+        """Widened; and unless it is a slope, with a query and without a scale."""
+        if self.kind == SLOPE:
+            return self
+        wide = self.widened()
+        query = wide.table.new_ones(1, 1, q_len, 1) if wide.query is None else wide.query
+        return Term(
+            VECTORS, wide.table * self.scale if self.scale != 1 else wide.table, query, self.offset, self.center
+        )
+
+    def without_padding(self, real_queries: Span) -> "Term":
+        """A weight of 0 does not stop a NaN on its way to the table's gradient."""
+        if self.query is None or (is_real := real_queries.contains(self.query.shape[2])) is None:
+            return self
+        return self.with_tensors(self.table, torch.where(is_real[:, None, :, None], self.query, 0))
 
     def to_dense(self, q_len: int, k_len: int) -> Tensor:
-        if self.query is not None and self.offset is None:
-            return relative_scores(self.query, self.table, self.center, k_len)
-        row = torch.arange(q_len, device=self.table.device)[None] - self.center
+        product = self.as_product(q_len)
+        table, query = product.table, product.query
+        if query is not None and self.offset is None:
+            return relative_scores(query, table, self.center, k_len)
+        row = torch.arange(q_len, device=table.device)[None] - self.center
         position = row if self.offset is None else row + self.offset
         entries = torch.arange(k_len, device=row.device) - position[:, None, :, None]
-        if self.query is None:
-            return entries.abs().to(self.table.dtype) * -self.table.transpose(1, 2)
-        return relative_scores(self.query, self.table, entries, k_len)
+        if query is None:
+            return entries.abs().to(table.dtype) * -table.transpose(1, 2)
+        return relative_scores(query, table, entries, k_len)
 
     def cropped(self, rows: slice, keys: slice) -> "Term":
         """Views for these rows and keys, with both counted from 0."""
@@ -41,7 +71,9 @@ class Term(NamedTuple):
             reached = center - (rows.stop - rows.start - 1), center + (keys.stop - keys.start - 1)
             first, last = (max(0, min(entry, table.shape[1] - 1)) for entry in reached)
             table, center = table[:, first : last + 1], center - first
-        return Term(table, None if self.query is None else self.query[:, :, rows], offset, center)
+        return Term(
+            self.kind, table, None if self.query is None else self.query[:, :, rows], offset, center, self.scale
+        )
 
 
 class LoweredBias(NamedTuple):
@@ -54,7 +86,7 @@ class LoweredBias(NamedTuple):
 
     def with_tensors(self, tensors: Sequence[Any]) -> "LoweredBias":
         pairs = zip(self.terms, tensors[1::2], tensors[2::2], strict=True)
-        return LoweredBias(tensors[0], tuple(Term(table, query, t.offset, t.center) for t, table, query in pairs))
+        return LoweredBias(tensors[0], tuple(term.with_tensors(table, query) for term, table, query in pairs))
 
     def cropped(self, rows: slice, keys: slice) -> "LoweredBias":
         plane = None if self.plane is None else cropped_plane(self.plane, rows, keys)
@@ -66,9 +98,9 @@ class LoweredBias(NamedTuple):
         views = self.with_tensors(whole).cropped(rows, keys).tensors()
         return [None if total is None else view for view, total in zip(views, sums, strict=True)]
 
-    def to_dense(self, q_len: int, k_len: int) -> Tensor:
+    def to_dense(self, q_len: int, k_len: int, real_queries: Span) -> Tensor:
         """It must have a term."""
-        total = self.terms[0].to_dense(q_len, k_len)
-        for term in self.terms[1:]:
-            total = total + term.to_dense(q_len, k_len)
+        total, *others = [term.without_padding(real_queries).to_dense(q_len, k_len) for term in self.terms]
+        for other in others:
+            total = total + other
         return total if self.plane is None else total + widened_bias(self.plane, total.dtype)

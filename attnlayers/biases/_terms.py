@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._autocast import as_autocast_input
 from .._checks import FLOATS, check_strided, describe, integer, real
+from ..kernels.operands import SCALARS, SLOPE, VECTORS
 from ..masks._offsets import term_offset
 from ..masks._positions import Offset, checked_offset
 from ._base import Bias, Site
@@ -42,7 +43,7 @@ class ALiBi(Bias):
             slopes = paper_slopes(slopes, _working_dtype(site), site.extent.device)
         _check_fits("slopes", slopes, site, *([[heads]] if slopes.dim() == 1 else [[batch, 1], [heads]]))
         table = slopes.to(_working_dtype(site, slopes)).reshape(-1, 1, slopes.shape[-1], 1)
-        return _term(table, None, 0, self.offset, site)
+        return _term(SLOPE, table, None, 0, self.offset, site)
 
 
 class DistanceBias(Bias):
@@ -68,15 +69,13 @@ class DistanceBias(Bias):
     def _lower(self, site: Site) -> Term:
         table, gate, (batch, heads, q_len, *_) = self.table, self.gate, site.extent
         _check_fits("table", table, site, [heads, 1], [None])
-        if gate is None:
-            gate = table.new_ones(1, 1, q_len, 1)
-        else:
+        if gate is not None:
             _check_fits("gate", gate, site, [batch, 1], [heads, 1], [q_len])
             _check_heads_match("table", table, "gate", gate)
-            gate = _without_padding(gate[..., None], site)
         dtype = _working_dtype(site, table, gate)
         center = table.shape[1] // 2 if self.center is None else self.center
-        return _term(table.to(dtype).mT[None, :, :, None], gate.to(dtype), center, self.offset, site)
+        rows = None if gate is None else gate.to(dtype)[..., None]
+        return _term(SCALARS, table.to(dtype).mT[None, :, :, None], rows, center, self.offset, site)
 
 
 class RelativeKeys(Bias):
@@ -121,10 +120,8 @@ class RelativeKeys(Bias):
                 if tensor.dtype != site.query.dtype:
                     raise TypeError(f"{name} must have the call's dtype, {site.query.dtype}, got {tensor.dtype}")
         scale = self.scale if self.scale is not None else query.shape[3] ** -0.5 if site.scale is None else site.scale
-        dtype = _working_dtype(site, query, keys)
         center = keys.shape[1] // 2 if self.center is None else self.center
-        table = (keys.to(dtype) * scale).transpose(0, 1)[None]
-        return _term(table, _without_padding(query, site).to(dtype), center, self.offset, site)
+        return _term(VECTORS, keys.transpose(0, 1)[None], query, center, self.offset, site, scale)
 
 
 def paper_slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -136,20 +133,24 @@ def paper_slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor
     return torch.exp2(torch.where(head < power, head + 1, head - power + 0.5) * (-8 / power))
 
 
-def _term(table: Tensor, query: Tensor | None, center: int, offset: int | Tensor | None, site: Site) -> Term:
+def _term(
+    kind: str,
+    table: Tensor,
+    query: Tensor | None,
+    center: int,
+    offset: int | Tensor | None,
+    site: Site,
+    scale: float = 1.0,
+) -> Term:
     shift, center = term_offset(site.mask, site.extent, offset), max(-_FAR, min(center, _FAR))
-    return Term(table, query, shift, center) if isinstance(shift, Tensor) else Term(table, query, None, center - shift)
+    if isinstance(shift, Tensor):
+        return Term(kind, table, query, shift, center, scale)
+    return Term(kind, table, query, None, center - shift, scale)
 
 
-def _working_dtype(site: Site, *tensors: Tensor) -> torch.dtype:
+def _working_dtype(site: Site, *tensors: Tensor | None) -> torch.dtype:
     is_wide = any(tensor is not None and tensor.dtype == torch.float64 for tensor in (site.query, *tensors))
     return torch.float64 if is_wide else torch.float32
-
-
-def _without_padding(rows: Tensor, site: Site) -> Tensor:
-    """A weight of 0 does not stop a NaN on its way to the table's gradient."""
-    is_real = None if site.real_queries is None else site.real_queries.contains(rows.shape[2])
-    return rows if is_real is None else torch.where(is_real[:, None, :, None], rows, 0)
 
 
 def _check_float(name: str, tensor: Any, shape: str, *dims: int) -> Tensor:

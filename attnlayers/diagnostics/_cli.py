@@ -46,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     option("--softcap", action="store_true", help="for calls with a softcap")
     option("--dropout", action="store_true", help="for calls with dropout")
     option("--block-sparse", action="store_true", help="for calls with a BlockSparse mask")
+    option("--union", action="store_true", help="for calls with Global, or with | between masks by position")
+    option("--term", choices=["alibi", "distance", "gated-distance", "relative-keys"], help="for that position term")
     option("--backward", action="store_true", help="also compile the backward pass")
     option("--int8", action="store_true", help="also compile Int8Linear's kernels")
     option("--arch", type=int, help="compute capability, such as 80 (default: this machine's GPU, else 90)")
@@ -149,6 +151,8 @@ def _precompile(arguments: argparse.Namespace) -> int:
             softcap=arguments.softcap,
             dropout=arguments.dropout,
             block_sparse=arguments.block_sparse,
+            union=arguments.union,
+            term=arguments.term,
             backward=arguments.backward,
             int8=arguments.int8,
             jobs=arguments.jobs,

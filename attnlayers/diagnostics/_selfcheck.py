@@ -10,15 +10,43 @@ import torch
 from torch import Tensor
 
 from ..backends import UnsupportedError
+from ..biases import ALiBi, DistanceBias, RelativeKeys
+from ..biases._base import Bias
 from ..functional import attention
-from ..masks import BlockSparse, Causal, Chunked, Mask, Packed, Padding, Window
+from ..masks import BlockSparse, Causal, Chunked, Global, Mask, Packed, Padding, Window
 from ._compare import refusal_reasons
 from ._measure import relative_error
 
 _HEADS = 4
 _LENGTH = 203  # more than one tile, and a multiple of none
+_ENTRIES = 301  # of a position term's table, so that the furthest keys lie beyond it
 _FLOAT32_BOUND = 1e-5
 _NAIVE_BOUND_IN_EPS = 16  # the others' 16-bit bounds come from naive's error, so that needs a bound too
+
+
+class TermCase(NamedTuple):
+    """`adds(j - i, *tensors)` defines anew what `make(*tensors)` adds to the scores."""
+
+    make: Callable[..., Bias]
+    shapes: tuple[tuple[int, ...], ...]
+    adds: Callable[..., Tensor]
+
+
+def _entries(distance: Tensor) -> Tensor:
+    return (distance + _ENTRIES // 2).clamp(0, _ENTRIES - 1)
+
+
+_ALIBI = TermCase(partial(ALiBi, _HEADS), (), lambda distance: -distance.abs() / 4 ** torch.arange(1, 5)[:, None, None])
+_GATED = TermCase(
+    lambda table, gate: DistanceBias(table, gate=gate),
+    ((_HEADS, _ENTRIES), (2, _HEADS, _LENGTH)),
+    lambda distance, table, gate: table[:, _entries(distance)] * gate[..., None],
+)
+_RELATIVE = TermCase(
+    RelativeKeys,
+    ((2, _HEADS, _LENGTH, 64), (_HEADS, _ENTRIES, 64)),
+    lambda distance, query, keys: (query @ keys.mT / 8).take_along_dim(_entries(distance)[None, None], 3),
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +59,12 @@ class Case:
     sees: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     batch: int = 2
     q_len: int = _LENGTH
+    k_len: int = _LENGTH
     key_heads: int = _HEADS
     head_dim: int = 64
     value_dim: int = 64
     bias_shape: tuple[int, ...] | None = None
+    term: TermCase | None = None
     softcap: float | None = None
     sinks: bool = False
     lse: bool = False
@@ -68,11 +98,33 @@ _CASES = (
         mask=lambda: BlockSparse(torch.tensor([[[[False, True], [True, True]]]])),
         sees=lambda b, i, j: (i >= 128) | (j >= 128),
     ),
+    Case(
+        "blocks of 64",
+        _FP16,
+        mask=lambda: BlockSparse(~torch.eye(4, dtype=torch.bool)[None, None], (64, 64)),
+        sees=lambda b, i, j: i // 64 != j // 64,
+    ),
+    Case(
+        "window or global",
+        _BF16,
+        mask=lambda: Window(20, 20) | Global(3, 2),
+        sees=lambda b, i, j: ((i - j).abs() <= 20) | (j < 3) | (i < 2),
+    ),
+    Case(
+        "packed, restarting",
+        mask=lambda: Packed([0, 50, _LENGTH], restart=True) & Chunked(48, 0),
+        sees=lambda b, i, j: ((i < 50) == (j < 50)) & ((i - 50 * (i >= 50)) // 48 == (j - 50 * (j >= 50)) // 48),
+        batch=1,
+    ),
     Case("LSE, empty rows", mask=lambda: Causal(-9), sees=lambda b, i, j: j <= i - 9, lse=True),
     Case("sinks", mask=Causal, sees=lambda b, i, j: j <= i, sinks=True, lse=True),
     Case("dense mask", _FP16, sees=lambda b, i, j: ((b + 3 * i + j * j) % 5 < 3) & (i != 7)),
+    Case("dense, empty tiles", _FP16, sees=lambda b, i, j: (j <= i) & (j > i - 300), q_len=600, k_len=600),
     Case("key bias", _FP16, bias_shape=(2, 1, 1, _LENGTH)),
     Case("full bias", _BF16, bias_shape=(2, _HEADS, _LENGTH, _LENGTH)),
+    Case("ALiBi", _BF16, mask=Causal, sees=lambda b, i, j: j <= i, term=_ALIBI),
+    Case("DistanceBias", _FP16, term=_GATED),
+    Case("RelativeKeys", _BF16, term=_RELATIVE),
     Case("softcap", _BF16, softcap=2.0),
     Case("head dims 40, 24", _FP16, head_dim=40, value_dim=24),
     Case("head dim 128", _BF16, head_dim=128, value_dim=128),
@@ -138,19 +190,27 @@ def _inputs(case: Case, dtype: torch.dtype) -> dict[str, Tensor]:
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     inputs = {  # transposed, as the layers pass them
         "query": random(case.batch, case.q_len, _HEADS, case.head_dim).transpose(1, 2),
-        "key": random(case.batch, _LENGTH, case.key_heads, case.head_dim).transpose(1, 2),
-        "value": random(case.batch, _LENGTH, case.key_heads, case.value_dim).transpose(1, 2),
+        "key": random(case.batch, case.k_len, case.key_heads, case.head_dim).transpose(1, 2),
+        "value": random(case.batch, case.k_len, case.key_heads, case.value_dim).transpose(1, 2),
     }
     if case.bias_shape is not None:
         inputs["bias"] = random(case.bias_shape).index_fill(3, torch.tensor([5, 140]), -torch.inf)
+    if case.term is not None:
+        inputs |= {f"term's tensor {n}": random(shape) / 2 for n, shape in enumerate(case.term.shapes)}
     if case.sinks:
         inputs["sinks"] = random(_HEADS)
     return {name: tensor.to(dtype) for name, tensor in inputs.items()}
 
 
 def _visible(case: Case) -> Tensor:
-    b, i, j = torch.meshgrid(torch.arange(case.batch), torch.arange(case.q_len), torch.arange(_LENGTH), indexing="ij")
+    b, i, j = torch.meshgrid(
+        torch.arange(case.batch), torch.arange(case.q_len), torch.arange(case.k_len), indexing="ij"
+    )
     return (torch.ones_like(j, dtype=torch.bool) if case.sees is None else case.sees(b, i, j))[:, None]
+
+
+def _of_term(inputs: dict[str, Tensor]) -> list[Tensor]:
+    return [tensor for name, tensor in inputs.items() if name.startswith("term")]
 
 
 def _formula(case: Case, visible: Tensor, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -160,6 +220,9 @@ def _formula(case: Case, visible: Tensor, inputs: dict[str, Tensor]) -> dict[str
         scores = case.softcap * torch.tanh(scores / case.softcap)
     if "bias" in inputs:
         scores = scores + inputs["bias"]
+    if case.term is not None:
+        distance = torch.arange(case.k_len) - torch.arange(case.q_len)[:, None]
+        scores = scores + case.term.adds(distance, *_of_term(inputs))
     terms = scores.exp() * visible  # unit-scale scores cannot overflow in float64
     total = terms.sum(3) + (inputs["sinks"].exp()[:, None] if case.sinks else 0)
     divisor = total.masked_fill(total == 0, 1)
@@ -172,6 +235,8 @@ def _attend(case: Case, visible: Tensor, backend: str, inputs: dict[str, Tensor]
     if case.sees is not None:
         mask = visible.to(inputs["query"].device) if case.mask is None else case.mask()
     run: Callable = partial(attention, mask=mask, softcap=case.softcap, backend=backend)
+    if case.term is not None:
+        return {"out": run(inputs["query"], inputs["key"], inputs["value"], bias=case.term.make(*_of_term(inputs)))}
     if not case.lse:
         return {"out": run(**inputs)}
     out, lse = run(**inputs, return_lse=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Every kernel's tiles divide this, so a list in multiples of it never splits a tile.
 GRAIN = 128
+_CUDA_GRAIN = 64  # for such blocks the CUDA kernels have smaller tiles
 
 
 class BlockLists(NamedTuple):
@@ -20,8 +21,8 @@ class BlockLists(NamedTuple):
 class Blocks(NamedTuple):
     """Query i sees key j when layout[b, h, i // rows, j // columns].
 
-    The lists are over blocks of `listed_size(rows)` queries by `listed_size(columns)` keys. Unless `is_exact`, a listed
-    block may be visible only in part, and the kernel must look into the layout as well.
+    The lists are over blocks of the `listed_size` of each side. Unless `is_exact`, a listed block may
+    be visible only in part, and the kernel must look into the layout as well.
     """
 
     layout: Tensor  # contiguous bool
@@ -32,7 +33,7 @@ class Blocks(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        return self.rows % GRAIN == 0 and self.columns % GRAIN == 0
+        return is_listed_exactly(self.rows, self.columns, self.layout.device)
 
 
 def ceil_div(length: int, size: int) -> int:
@@ -46,8 +47,12 @@ def capped_size(block_size: int, length: int) -> int:
     return length if length > 0 else 1
 
 
-def listed_size(block_size: int) -> int:
-    return block_size if block_size % GRAIN == 0 else GRAIN
+def listed_size(block_size: int, device: torch.device) -> int:
+    return block_size if block_size % (_CUDA_GRAIN if device.type == "cuda" else GRAIN) == 0 else GRAIN
+
+
+def is_listed_exactly(rows: int, columns: int, device: torch.device) -> bool:
+    return listed_size(rows, device) == rows and listed_size(columns, device) == columns
 
 
 def list_blocks(layout: Tensor, rows: int, columns: int, q_len: int | None = None, k_len: int | None = None) -> Blocks:
@@ -69,7 +74,7 @@ def coarsened(layout: Tensor, dim: int, block_size: int, stretch: int, length: i
 
 
 def _regrouped(layout: Tensor, dim: int, block_size: int, length: int | None) -> Tensor:
-    if block_size % GRAIN == 0:
+    if listed_size(block_size, layout.device) == block_size:
         return layout
     return coarsened(layout, dim, block_size, GRAIN, layout.shape[dim] * block_size if length is None else length)
 

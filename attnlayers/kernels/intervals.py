@@ -10,12 +10,13 @@ def queries_of_keys(
     """From the keys that each query sees, (B or 1, Tq), to the queries that see each key, (B or 1, Tk).
 
     Those are an interval too, because no mask's bounds decrease from one query to the next. None is an open side.
+    A union's parts are transposed one by one.
     """
 
     def rows_up_to_each_key(bounds: Tensor | None) -> Tensor | None:
         if bounds is None:
             return None
-        keys = torch.arange(k_len, device=bounds.device).repeat(bounds.shape[0], 1)
+        keys = torch.arange(k_len, device=bounds.device).repeat(*bounds.shape[:-1], 1)
         return torch.searchsorted(bounds.contiguous(), keys, right=True)
 
     return rows_up_to_each_key(row_end), rows_up_to_each_key(row_start)

@@ -7,6 +7,11 @@ from torch import Tensor
 
 from .scoring import Scoring
 
+# The kinds of position term. With n = j - i - term_offset + center, clamped to the table, they add to a score:
+SLOPE = "slope"  # -table[0] · |n|, where n is not clamped
+SCALARS = "scalars"  # table[n] · table_query[i], or table[n] alone; these two are at least float32, with D = 1
+VECTORS = "vectors"  # term_scale · table[n] · table_query[i], in the query's dtype and head dim
+
 
 class Operands(NamedTuple):
     query: Tensor
@@ -20,20 +25,26 @@ class Operands(NamedTuple):
     key_end: Tensor | None
     query_start: Tensor | None
     query_end: Tensor | None
-    row_start: Tensor | None  # int64, (B or 1, Tq): other bounds on j
+    row_start: Tensor | None  # int64, (B or 1, Tq): other bounds on j. For a union, both are (parts, B or 1, Tq)
     row_end: Tensor | None
-    layout: Tensor | None  # from here to `block_columns`, a flattened `Blocks`
+    layout: Tensor | None  # with its lists and `block_rows` and `block_columns`, a flattened `Blocks`
     query_counts: Tensor | None
     query_indices: Tensor | None
     query_order: Tensor | None
     key_counts: Tensor | None
     key_indices: Tensor | None
     key_order: Tensor | None
+    table: Tensor | None  # of the position term: (B or 1, H or 1, N, D)
+    table_query: Tensor | None  # (B or 1, H or 1, Tq, D)
+    term_offset: Tensor | None  # int64, (B or 1,)
     block_rows: int
     block_columns: int
     min_diagonal: int  # bounds on j - i
     max_diagonal: int
     dropout_p: float
+    term: str  # its kind, or "" for none
+    center: int
+    term_scale: float
     scoring: Scoring
 
     @staticmethod
@@ -55,11 +66,14 @@ class Operands(NamedTuple):
         return Operands._make((*arguments[:_SCORING], Scoring._make(arguments[_SCORING:])))
 
 
-DIFFERENTIABLE = Operands._fields.index("dense")  # how many of the first fields may have a gradient
-TENSORS = Operands._fields.index("block_rows")  # and how many are tensors
+TENSORS = Operands._fields.index("block_rows")  # how many of the first fields are tensors
+TERM = Operands._fields.index("table")
+DIFFERENTIABLE = (*range(Operands._fields.index("dense")), TERM, TERM + 1)  # the fields that may have a gradient
+NO_TERM = "", 0, 1.0  # its scalars
+MOST_PARTS = 3  # of a union
 _SCORING = Operands._fields.index("scoring")
 
-_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", float | None: "float?"}
+_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", float | None: "float?", str: "str"}
 SCHEMA = ", ".join(
     f"{_TYPES[kind]} {name}"
     for name, kind in (Operands.__annotations__ | Scoring.__annotations__).items()
@@ -83,9 +97,10 @@ class Upstream(NamedTuple):
     grad_lse: Tensor | None
     wants_bias: bool
     wants_sinks: bool
+    wants_term: bool
 
 
-InputGradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # the last two only if they are wanted
+InputGradients = tuple[Tensor | None, ...]  # for `DIFFERENTIABLE`; after the value's, only those that are wanted
 
 # A pass at fixed sizes and scalars. It takes the operands' tensors, as `Operands.of` does.
 ForwardPass = Callable[[Sequence[Any]], Results]

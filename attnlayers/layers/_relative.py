@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._autocast import as_autocast_input
 from ..biases._base import Bias, Lowered
 from ..biases._lowered import Term
+from ..kernels.operands import VECTORS
 from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset, visible_diagonals, visible_distances
@@ -28,12 +29,12 @@ def content_and_distance(
 ) -> tuple[Tensor, Bias]:
     """The query and the term that give the scores ((qᵢ + u) · kⱼ + (qᵢ + v) · table[n]) / √D.
 
-    u and v are (H, D), `table` is (B or 1, N, H, D), and n is j - i - offset - first_diagonal. Unlike `RelativeKeys`,
-    the term stays in the query's dtype, as NeMo's does.
+    u and v are (H, D), `table` is (B or 1, N, H, D), and n is j - i - offset - first_diagonal. The term is what
+    `RelativeKeys` lowers to, but its table may differ between samples, as NeMo's may.
     """
     query = as_autocast_input(query)
-    table = (table * query.shape[3] ** -0.5).to(query.dtype)
-    term = Term(table, query + v.to(query.dtype)[:, None], offset, -first_diagonal)
+    rows = query + v.to(query.dtype)[:, None]
+    term = Term(VECTORS, table.to(query.dtype), rows, offset, -first_diagonal, query.shape[3] ** -0.5)
     return query + u.to(query.dtype)[:, None], Lowered(term)
 
 

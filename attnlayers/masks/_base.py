@@ -10,6 +10,7 @@ from .._checks import as_score_plane, check_fits_scores, describe, integer
 from .._torch_private import trace_set_operators
 from ._layout import Layout, lower_layouts
 from ._lowered import NO_MASK, Extent, LoweredMask
+from ._unions import union_of
 
 
 class Mask:
@@ -161,24 +162,26 @@ def lower_all(
         if part._needs_first_key:
             late.append(part)
         elif part._layout is None and (more := _lower_part(part, extent, lower)) is not None:
-            lowered = lowered.intersect(more)
+            lowered = _both(lowered, more, extent)
     if late and lowered.keys.start is not None:
         first = lowered.keys.start.clamp(0, extent.k_len)[:, None]
         first = first if extent.origin is None else torch.maximum(first, extent.origin)
         extent = extent.counting_from(extent.origin, first)
     for part in late:
         if (more := _lower_part(part, extent, lower)) is not None:
-            lowered = lowered.intersect(more)
+            lowered = _both(lowered, more, extent)
     return lowered
+
+
+def _both(first: LoweredMask, second: LoweredMask, extent: Extent) -> LoweredMask:
+    return first.intersect(second.without_union(extent.k_len) if first.is_union() else second)
 
 
 def _lower_part(part: Mask, extent: Extent, lower: LowerPart | None) -> LoweredMask | None:
     if not isinstance(part, Union):
         return part._lower(extent) if lower is None else lower(part, extent)
-    sizes = extent.q_len, extent.k_len, extent.device
-    first = lower_all(part.first._parts(), extent, lower).to_dense(*sizes)
-    second = lower_all(part.second._parts(), extent, lower).to_dense(*sizes)
-    return None if first is None or second is None else LoweredMask(dense=first | second)
+    first, second = lower_all(part.first._parts(), extent, lower), lower_all(part.second._parts(), extent, lower)
+    return union_of(first, second, extent)
 
 
 class Dense(Mask):

@@ -40,7 +40,7 @@ def cropped(mask: LoweredMask, rows: slice, keys: slice) -> Lowered:
         None if highest >= k_len - 1 else max(highest, -q_len),
         within(mask.keys, keys),
         within(mask.queries, rows),
-        within(Span(*(None if bound is None else bound[:, rows] for bound in mask.rows)), keys),
+        within(Span(*(None if bound is None else bound[..., rows] for bound in mask.rows)), keys),
         dense=dense,
     )
     return Lowered(pattern.intersect(rest))

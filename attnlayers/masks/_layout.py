@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import are_transforms_active
-from ..kernels.block_lists import GRAIN, Blocks, ceil_div, list_blocks, listed_size
+from ..kernels.block_lists import GRAIN, Blocks, ceil_div, is_listed_exactly, list_blocks, listed_size
 from ._indices import to_device
 from ._lowered import Extent
 from ._modes import Handover, is_capturing, outside_inference_mode
@@ -24,7 +24,7 @@ class Layout:
         self.listed: Blocks | None = None
         with outside_inference_mode():
             self.visible = visible.clone(memory_format=torch.contiguous_format)
-            if rows % GRAIN == 0 and columns % GRAIN == 0:
+            if is_listed_exactly(rows, columns, visible.device):
                 self.listed = list_blocks(self.visible, rows, columns)
 
     def check_fits(self, extent: Extent) -> None:
@@ -63,8 +63,8 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
         layout.check_fits(extent)
     rows = _common_size([layout.rows for layout in layouts if layout.visible.shape[2] > 1], extent.q_len)
     columns = _common_size([layout.columns for layout in layouts if layout.visible.shape[3] > 1], extent.k_len)
-    first = layouts[0]
-    if len(layouts) == 1 and (listed := first.listed) is not None and first.visible.device == extent.device:
+    first, listed = layouts[0], layouts[0].listed
+    if len(layouts) == 1 and listed is not None and first.visible.device == extent.device and listed.is_exact:
         if first.visible.shape[2] > 1 and first.visible.shape[3] > 1:
             return listed
         return Blocks(listed.layout, rows, columns, listed.by_query, listed.by_key)
@@ -75,7 +75,7 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
     for layout in layouts:
         cache = cache.joined.get(layout) or cache.joined.setdefault(layout, _Cache())
     sides = ((extent.q_len, rows), (extent.k_len, columns))
-    counts = [(ceil_div(length, size), ceil_div(length, listed_size(size))) for length, size in sides]
+    counts = [(ceil_div(length, size), ceil_div(length, listed_size(size, extent.device))) for length, size in sides]
     key = (extent.device, rows, columns, *counts)
     if (kept := cache.blocks.get(key)) is not None:
         kept[1].to_current_stream()

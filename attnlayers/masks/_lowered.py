@@ -1,4 +1,4 @@
-"""The one form that every mask takes inside: a key interval per query row, block lists and a dense tensor."""
+"""The one form that every mask takes inside: key intervals per query row, block lists and a dense tensor."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -73,12 +73,13 @@ class LoweredMask(NamedTuple):
     max_diagonal: int | None = None  # and at most this
     keys: Span = _OPEN  # (B,): the keys that are not padding
     queries: Span = _OPEN  # (B,): the queries that are not padding
-    rows: Span = _OPEN  # (B or 1, Tq): any other bounds on j
+    rows: Span = _OPEN  # (B or 1, Tq): any other bounds on j. For a union of them, both are (parts, B or 1, Tq)
     blocks: Blocks | None = None
     dense: Tensor | None = None  # 4-D
 
     def intersect(self, other: "LoweredMask") -> "LoweredMask":
         assert other.blocks is None, "layouts are merged before they become lists"
+        assert not (self.is_union() and other.is_union())
         return LoweredMask(
             _join(max, self.min_diagonal, other.min_diagonal),
             _join(min, self.max_diagonal, other.max_diagonal),
@@ -102,8 +103,25 @@ class LoweredMask(NamedTuple):
         spans_open = self.keys.is_open() and self.queries.is_open() and self.rows.is_open()
         return spans_open and self.blocks is None and self.dense is None
 
+    def is_union(self) -> bool:
+        return self.rows.start is not None and self.rows.start.dim() == 3
+
+    def without_union(self, k_len: int) -> "LoweredMask":
+        """The same mask, with a union as a dense tensor."""
+        if not self.is_union() or (inside := self.rows.contains(k_len)) is None:
+            return self
+        dense = _join(torch.logical_and, self.dense, inside.any(0)[:, None])
+        return LoweredMask(self.min_diagonal, self.max_diagonal, self.keys, self.queries, _OPEN, self.blocks, dense)
+
+    def rows_within_diagonals(self, q_len: int, device: torch.device) -> Span:
+        if self.min_diagonal is None and self.max_diagonal is None:
+            return self.rows
+        row = torch.arange(q_len, device=device)[None]
+        start = None if self.min_diagonal is None else row + self.min_diagonal
+        return self.rows.intersect(Span(start, None if self.max_diagonal is None else row + (self.max_diagonal + 1)))
+
     def key_intervals(self, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Each row's first key and the end of its keys, each (B or 1, Tq) and within 0..Tk."""
+        """Each row's first key and the end of its keys, each shaped as `rows` are and within 0..Tk."""
         row = torch.arange(q_len, device=device)[None]
         start = torch.zeros_like(row) if self.min_diagonal is None else row + self.min_diagonal
         end = torch.full_like(row, k_len) if self.max_diagonal is None else row + (self.max_diagonal + 1)
@@ -117,15 +135,8 @@ class LoweredMask(NamedTuple):
     def to_dense(self, q_len: int, k_len: int, device: torch.device) -> Tensor | None:
         """A 4-D bool tensor that broadcasts to the scores, or None if no part hides anything."""
         parts = [] if self.dense is None else [self.dense]
-        if self.min_diagonal is not None or self.max_diagonal is not None:
-            row = torch.arange(q_len, device=device)[None]
-            start = None if self.min_diagonal is None else row + self.min_diagonal
-            end = None if self.max_diagonal is None else row + (self.max_diagonal + 1)
-            rows = self.rows.intersect(Span(start, end))
-        else:
-            rows = self.rows
-        if (inside := rows.contains(k_len)) is not None:
-            parts.append(inside[:, None])
+        if (inside := self.rows_within_diagonals(q_len, device).contains(k_len)) is not None:
+            parts.append((inside.any(0) if self.is_union() else inside)[:, None])
         if (inside := self.keys.contains(k_len)) is not None:
             parts.append(inside[:, None, None, :])
         if (inside := self.queries.contains(q_len)) is not None:

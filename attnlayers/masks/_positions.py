@@ -9,6 +9,7 @@ from .._checks import integer
 from ._base import Mask
 from ._indices import check_range, index_vector, per_sample
 from ._lowered import Extent, LoweredMask, Span
+from ._unions import of_intervals
 
 Offset = int | Tensor | Sequence[int] | None
 
@@ -148,10 +149,10 @@ class Global(Positional):
 
     def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
         keys_end = _end_of("keys", self.keys, extent)
-        column = torch.arange(extent.k_len, device=extent.device)
-        is_global_key = column < (keys_end[:, :, None] if isinstance(keys_end, Tensor) else keys_end)
+        if not isinstance(keys_end, Tensor):
+            keys_end = torch.full((1, 1), keys_end, device=extent.device)
         is_global_query = _positions(offset, extent) < _end_of("queries", self.queries, extent)
-        return LoweredMask(dense=(is_global_key | is_global_query[:, :, None])[:, None])
+        return of_intervals([Span(None, keys_end), Span(torch.where(is_global_query, 0, extent.k_len))], extent)
 
 
 def _end_of(name: str, count: int | Tensor, extent: Extent) -> int | Tensor:

@@ -19,6 +19,7 @@ def top_k_layout(query: Tensor, key: Tensor, count: int, block_shape: tuple[int,
     (batch, heads, q_len, head_dim), key_heads, k_len = query.shape, key.shape[1], key.shape[2]
     rows, columns, device = capped_size(block_shape[0], q_len), capped_size(block_shape[1], k_len), query.device
     lowered = LoweredMask() if mask is None else mask._lower(Extent(batch, heads, q_len, k_len, device))
+    lowered = lowered.without_union(k_len)
     shape = (batch, heads, ceil_div(q_len, rows), ceil_div(k_len, columns))
     if query.numel() == 0 or key.numel() == 0:
         return torch.zeros(shape, dtype=torch.bool, device=device)

@@ -214,7 +214,9 @@ def test_the_lists_name_the_blocks_that_hold_a_visible_score(device, block_shape
     parts = [random_blocks(shape, 769, 1001, density=0.4) for shape in block_shapes]
     blocks = lowered_blocks(build_mask(parts, device), 769, 1001, device)
     visible = Definitions(1, 2, 769, 1001).visible(parts).float()
-    touched = F.max_pool2d(visible, (listed_size(blocks.rows), listed_size(blocks.columns)), ceil_mode=True).bool()
+    touched = F.max_pool2d(
+        visible, [listed_size(size, blocks.layout.device) for size in (blocks.rows, blocks.columns)], ceil_mode=True
+    ).bool()
     for lists, expected in [(blocks.by_query, touched), (blocks.by_key, touched.mT)]:
         assert all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in lists)
         counts, indices, order = (tensor.cpu() for tensor in lists)

@@ -4,27 +4,33 @@ import pytest
 import torch
 from contract import random_inputs, with_gradients
 
-from attnlayers import Causal, Padding, attention
-from attnlayers._validation import checked_call
+from attnlayers import Causal, DistanceBias, Padding, RelativeKeys, attention
+from attnlayers._validation import checked_call, lowered_bias
+from attnlayers.backends._position_terms import natively
 from attnlayers.backends._registry import choose
 
 
 @pytest.mark.parametrize("operator", ["infer", "train", "backward"])
-def test_the_operators_pass_opcheck(device, operator):
+@pytest.mark.parametrize("term", [None, "gated", "relative"])
+def test_the_operators_pass_opcheck(device, operator, term):
     tensors = random_inputs(device, torch.bfloat16, heads=4, key_heads=2, k_len=70, head_dim=60, value_dim=52)
     tensors |= {"bias": torch.randn(1, 4, 9, 70, device=device).bfloat16(), "sinks": torch.randn(4, device=device)}
     query, key, value, bias, sinks = (with_gradients(tensors) if operator == "train" else tensors).values()
     mask = Padding(torch.tensor([70, 4], device=device)) & Causal(2)
     call = checked_call(query, key, value, mask, bias, 0.1, 0.0, None, sinks, True)
     _, plan = choose("block_sparse", call)
+    if term is not None:
+        keys = torch.randn(4, 30, 60, device=device).bfloat16().requires_grad_(operator == "train")
+        made = RelativeKeys(query * 2, keys) if term == "relative" else DistanceBias(keys[..., 0], gate=query[..., 0])
+        _, plan, call = natively("block_sparse", call, lowered_bias(made + bias, call, mask))
     flattened = [
         t.detach().requires_grad_(t.requires_grad) if torch.is_tensor(t) else t for t in plan.operands(call).flattened()
     ]
     extras = (True,) if operator == "infer" else (True, None)
     if operator == "backward":
-        out, lse, saved, seed = torch.ops.attnlayers._attention_train(plan.kernels.name, True, None, *flattened)
-        extras = (out, saved, seed, torch.randn_like(out), torch.randn_like(lse), True, True)
-    overload = getattr(torch.ops.attnlayers, f"_attention_{operator}").default
+        out, lse, saved, seed = torch.ops.attnlayers._attention_train_v2(plan.kernels.name, True, None, *flattened)
+        extras = (out, saved, seed, torch.randn_like(out), torch.randn_like(lse), True, True, bool(term))
+    overload = getattr(torch.ops.attnlayers, f"_attention_{operator}_v2").default
     assert set(torch.library.opcheck(overload, (plan.kernels.name, *extras, *flattened)).values()) == {"SUCCESS"}
 
 

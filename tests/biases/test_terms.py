@@ -5,118 +5,18 @@ import math
 import pytest
 import strategies
 import torch
-from contract import able_backends, build_mask, random_inputs, upstream_gradients
+from contract import random_inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_checks import route, take_blocks  # noqa: F401
-from reference import Definitions, error, error_bound, exact_attention, leaves
+from reference import Definitions, error
+from term_cases import HEAD_DIM, Call, cases, term_parts
 
 import attnlayers
 from attnlayers import ALiBi, Causal, DistanceBias, Padding, RelativeKeys, Window, attention, explain
 from attnlayers.diagnostics._measure import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:the queries and the keys are packed apart")
-HEAD_DIM = 16
-
-
-@st.composite
-def term_parts(draw, shape, offsets):
-    """(name, the tensors' shapes, the other arguments)"""
-    batch, heads, q_len, k_len = shape
-    name = draw(st.sampled_from(["RelativeKeys", "DistanceBias", "ALiBi"]))
-    options = {"offset": draw(offsets)}
-    if name == "ALiBi":
-        return name, {"slopes": draw(st.sampled_from([(heads,), (batch, heads)]))}, options
-    table = draw(st.sampled_from([heads, 1])), draw(st.sampled_from([5, 1, q_len + k_len + 3]))
-    options["center"] = draw(st.none() | st.integers(-3, table[1] + 3))
-    if name == "RelativeKeys":
-        options["scale"] = draw(st.sampled_from([None, 0.1]))
-        return name, {"query": (batch, heads, q_len, HEAD_DIM), "keys": (*table, HEAD_DIM)}, options
-    gate = draw(st.sampled_from([{}, {"gate": (batch, heads, q_len)}, {"gate": (batch, 1, q_len)}]))
-    return name, {"table": table} | gate, options
-
-
-@st.composite
-def cases(draw):
-    kinds = st.sampled_from(["Window", "Padding", "Causal", "Chunked", "Union", "Dense", "BlockSparse"])
-    names = draw(st.lists(kinds, max_size=2)) + draw(st.sampled_from([[], [], ["Restart"], ["Packed"]]))
-    shape, parts = draw(strategies.masks(names))
-    # All of a call's offsets agree.
-    shift = st.integers(-shape[2] - 2, shape[3] + 2)
-    offset = draw(st.none() | shift | st.lists(shift, min_size=shape[0], max_size=shape[0]))
-    positional = [arguments for _, arguments in leaves(parts) if "offset" in arguments]
-    for arguments in positional:
-        arguments["offset"] = offset
-    kept = [part for part in parts if part[0] != "Union"]
-    follows = any("offset" in arguments for _, arguments in kept)
-    terms = draw(st.lists(term_parts(shape, st.just(None if follows else offset)), min_size=1, max_size=2))
-    plane = draw(st.none() | st.sampled_from(["qk", "k"]).flatmap(lambda spans: strategies.plane_shapes(spans, shape)))
-    options = {"scale": draw(st.sampled_from([0.25, -0.2]))}
-    options |= draw(st.sampled_from([{}, {"return_lse": True}, {"return_lse": True, "softcap": 2.0, "sinks": True}]))
-    return shape, parts, offset, terms, plane, options
-
-
-class Call:
-    """Every tensor of a case, by name, and the ways to run it."""
-
-    def __init__(self, case, device, dtype):
-        self.shape, self.parts, self.offset, self.terms, plane, options = case
-        self.options, (batch, heads, q_len, k_len) = dict(options), self.shape
-        self.tensors = random_inputs(device, dtype, batch=batch, heads=heads, key_heads=1, q_len=q_len, k_len=k_len)
-        shapes = {(n, name): size for n, (_, sizes, _) in enumerate(self.terms) for name, size in sizes.items()}
-        shapes |= {"sinks": (heads,)} if self.options.pop("sinks", False) else {}
-        shapes |= {} if plane is None else {"plane": plane}
-        self.tensors |= {name: (torch.randn(size) / 2).to(device, dtype) for name, size in shapes.items()}
-
-    def results(self, function, tensors):
-        tensors = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-        heads = {name: tensors[name] for name in ("query", "key", "value", "sinks") if name in tensors}
-        terms = [
-            (kind, {name: tensors[n, name] for name in sizes} | options)
-            for n, (kind, sizes, options) in enumerate(self.terms)
-        ]
-        outputs = function(heads, terms, tensors.get("plane"))
-        outputs = dict(zip(("out", "lse") if self.options.get("return_lse") else ("out",), outputs, strict=False))
-        upstream = [upstream_gradients(heads)[name].to(tensor) for name, tensor in outputs.items()]
-        gradients = torch.autograd.grad(list(outputs.values()), list(tensors.values()), upstream)
-        return {name: t.cpu() for name, t in (outputs | dict(zip(tensors, gradients, strict=True))).items()}
-
-    def exact(self):
-        def formula(heads, terms, plane):
-            definitions, scale = Definitions(*self.shape), self.options["scale"]
-            visible, bias = definitions.visible(self.parts), 0 if plane is None else plane
-            for kind, arguments in terms:
-                arguments = arguments | ({"scale": arguments["scale"] or scale} if "scale" in arguments else {})
-                bias = bias + getattr(definitions, kind)(**arguments | {"offset": self.offset})
-            return exact_attention(
-                **heads, visible=visible, bias=bias, scale=scale, softcap=self.options.get("softcap")
-            )
-
-        return self.results(formula, {name: tensor.cpu().double() for name, tensor in self.tensors.items()})
-
-    def under(self, backend):
-        def run(heads, terms, plane):
-            bias = plane
-            for kind, arguments in terms:
-                term = getattr(attnlayers, kind)(**arguments)
-                bias = term if bias is None else bias + term
-            # Lists stay on the host, where equal offsets can be told from others.
-            mask = build_mask(self.parts, heads["query"].device, None)
-            returned = attention(**heads, mask=mask, bias=bias, backend=backend, **self.options)
-            return returned if isinstance(returned, tuple) else (returned,)
-
-        return self.results(run, self.tensors)
-
-    def check(self):
-        plain = {name: self.tensors[name] for name in ("query", "key", "value", "sinks") if name in self.tensors}
-        exact, naive = self.exact(), self.under("naive")
-        for backend in able_backends(plain | self.options):
-            got, is_torchs = self.under(backend), backend == "sdpa" or (backend == "auto" and plain["query"].is_cpu)
-            if is_torchs and plain["query"].element_size() == 2:
-                got = {"out": got["out"]}  # the accuracy rule does not cover that kernel's gradients
-            for name, tensor in got.items():
-                bound = error_bound([plain["query"].dtype], error(naive[name], exact[name]))
-                assert error(tensor, exact[name]) <= bound, (backend, name)
 
 
 @settings(max_examples=150)

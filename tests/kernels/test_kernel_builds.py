@@ -9,8 +9,16 @@ from torch import bfloat16, float16, float32
 
 from attnlayers.kernels.cuda.attention.families import HOPPER, MMA
 from attnlayers.kernels.cuda.attention.programs import backward_kernel, backward_launches, forward_kernel, step_program
-from attnlayers.kernels.cuda.attention.structs import FinishBackward, MergeSplits, PrepareBackward
-from attnlayers.kernels.cuda.attention.variants import BiasGradient, Gradients, SizeClass, Variant, Varies, padded_dim
+from attnlayers.kernels.cuda.attention.structs import FinishBackward, ListTiles, MergeSplits, PrepareBackward
+from attnlayers.kernels.cuda.attention.variants import (
+    BiasGradient,
+    Gradients,
+    SizeClass,
+    Term,
+    Variant,
+    Varies,
+    padded_dim,
+)
 from attnlayers.kernels.cuda.common import SM90A
 from attnlayers.kernels.cuda.int8 import programs as int8
 from attnlayers.kernels.cuda.jit.compiler import Target, compile_program
@@ -19,6 +27,7 @@ SMALL, MEDIUM, EVEN, LARGE = SizeClass
 ALL, KEYS, QUERIES = Gradients
 NONE, STORED, ADDED, PER_KEY = BiasGradient
 ABSENT, BY_QUERY, BY_KEY, BY_BOTH = Varies
+_, SLOPE, SCALARS, GATED, VECTORS = Term
 SM80, SM89, SM120 = map(Target, (80, 89, 120))
 EVERYTHING = {"bias": BY_BOTH, "mask": BY_BOTH, "transform": "Softcap", "dropout": True, "sparse": True}
 
@@ -36,6 +45,16 @@ COVERING = [
     (HOPPER, Variant(90, bfloat16, 192, 128, BY_QUERY, mask=BY_KEY, transform="Softcap"), MEDIUM, KEYS, NONE),
     (HOPPER, Variant(90, bfloat16, 256, 256), LARGE, ALL, NONE),
     (HOPPER, Variant(90, float16, 256, 256, **EVERYTHING), MEDIUM, ALL, STORED),
+    (HOPPER, Variant(90, bfloat16, 128, 128, sparse=True, fine=True), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, bfloat16, 128, 128, mask=BY_BOTH), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, bfloat16, 128, 128, union=True), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, bfloat16, 128, 128, term=SLOPE), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, bfloat16, 64, 64, term=SCALARS, learns_term=True), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, bfloat16, 64, 64, term=VECTORS, learns_term=True), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, float16, 128, 128, dropout=True, term=VECTORS, learns_term=True), MEDIUM, ALL, NONE),
+    (MMA, Variant(80, bfloat16, 64, 64, dropout=True, term=VECTORS, learns_term=True), MEDIUM, ALL, NONE),
+    (MMA, Variant(89, float32, 64, 64, term=VECTORS, learns_term=True), MEDIUM, QUERIES, NONE),
+    (MMA, Variant(89, float16, 64, 64, union=True, term=GATED, learns_term=True), MEDIUM, KEYS, NONE),
     (MMA, Variant(80, bfloat16, 64, 64), LARGE, ALL, NONE),
     (MMA, Variant(80, float16, 128, 128), LARGE, ALL, NONE),
     (MMA, Variant(80, bfloat16, 256, 256), LARGE, ALL, NONE),
@@ -67,9 +86,13 @@ FOUR_CONSUMERS = [
 ]
 PROGRAMS = [
     *(forward_kernel(HOPPER, variant, EVEN, saves).program for variant in FOUR_CONSUMERS for saves in (False, True)),
-    *(forward_kernel(*row[:3], saves).program for row in COVERING for saves in (False, True)),
+    *(
+        forward_kernel(family, variant._replace(learns_term=False), size, saves).program
+        for family, variant, size, _, _ in COVERING
+        for saves in (False, True)
+    ),
     *(backward_kernel(family, variant, gradients, bias).program for family, variant, _, gradients, bias in COVERING),
-    *(step_program(step, HOPPER, 90, bfloat16) for step in (MergeSplits, PrepareBackward, FinishBackward)),
+    *(step_program(step, HOPPER, 90, bfloat16) for step in (ListTiles, MergeSplits, PrepareBackward, FinishBackward)),
     *(step_program(step, MMA, 80, float32, True) for step in (MergeSplits, PrepareBackward)),
     *(
         program(target, dtype)
@@ -97,9 +120,15 @@ def test_every_variant_has_tiles_that_fit_the_card(family, target):
     assert SM89.shared_limit == SM120.shared_limit == 99 * 1024
     dtypes = [float16] if family is HOPPER else [float16, float32]
     dims = [1, 24, 48, 64, 80, 128, 144, 192, 208, 256]
-    for dtype, head_dim, value_dim, features in itertools.product(
-        dtypes, dims, dims, [{}, {"bias": BY_KEY}, EVERYTHING]
-    ):
+    learned = [
+        more | {"term": term, "learns_term": True}
+        for more in ({}, EVERYTHING | {"union": True})
+        for term in (GATED, VECTORS)
+    ]
+    mixes = [{}, {"bias": BY_KEY}, EVERYTHING, {"sparse": True, "fine": True}, *learned]
+    for dtype, head_dim, value_dim, features in itertools.product(dtypes, dims, dims, mixes):
+        if features.get("term") is VECTORS and max(head_dim, value_dim) > 128:
+            continue
         variant = Variant(
             target.architecture, dtype, padded_dim(head_dim, dtype), padded_dim(value_dim, dtype), **features
         )

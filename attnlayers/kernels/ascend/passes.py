@@ -14,8 +14,8 @@ from .operands import padded_matrix, padded_vector
 
 def _lists(operands: Operands) -> tuple[Lists, Lists]:
     """By query, and by key."""
-    has_blocks = operands.query_counts is not None
-    rows, columns = (listed_size(operands.block_rows), listed_size(operands.block_columns)) if has_blocks else (0, 0)
+    sizes, has_blocks = (operands.block_rows, operands.block_columns), operands.query_counts is not None
+    rows, columns = (listed_size(size, operands.query.device) if has_blocks else 0 for size in sizes)
     by_query = Lists(operands.query_counts, operands.query_indices, rows, columns)
     return by_query, Lists(operands.key_counts, operands.key_indices, columns, rows)
 
@@ -102,7 +102,7 @@ def backward(operands: Operands, results: Results, upstream: Upstream) -> InputG
     if sink_grads is not None and operands.sinks is not None and upstream.wants_sinks:
         sinks_grad = sink_grads.sum((0, 2)).to(operands.sinks.dtype)
     query_grad = _cropped(query_grad, *query.shape[2:])
-    return query_grad, _by_key_head(key_grad, key), _by_key_head(value_grad, value), bias_grad, sinks_grad
+    return query_grad, _by_key_head(key_grad, key), _by_key_head(value_grad, value), bias_grad, sinks_grad, None, None
 
 
 def _query_pass(

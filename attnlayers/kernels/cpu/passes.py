@@ -36,7 +36,7 @@ def forward(operands: Operands, seed: Tensor | None, return_lse: bool) -> tuple[
 
 class _Backward:
     def __init__(self, operands: Operands, seed: Tensor | None, upstream: Upstream) -> None:
-        d_out, d_lse, bias_gradient, _ = upstream
+        d_out, d_lse, bias_gradient, _, term_gradient = upstream
         self.call = call = TiledCall(operands, seed)
         self.d_out = as_tiles(d_out, call.plan.tile_q, call.dtype)
         self.d_lse = None if d_lse is None else as_tiles(d_lse[..., None], call.plan.tile_q, call.dtype)
@@ -44,6 +44,8 @@ class _Backward:
         self.d_bias = None
         if bias_gradient and operands.bias is not None:
             self.d_bias = torch.zeros(operands.bias.shape, dtype=call.dtype)
+        self.term = term = call.term if term_gradient else None
+        self.d_term = [] if term is None else [torch.zeros_like(term.table), torch.zeros_like(term.query)]
         # Row by row, summed at the end. Where no step comes, the LSE is the sink.
         self.d_sinks = call.query.new_zeros(*call.query.shape[:2], 1) if self.d_lse is None else self.d_lse.clone()
 
@@ -71,6 +73,8 @@ class _Backward:
             self.d_sinks.index_copy_(0, step.jobs, d_total.mul_(found.sink_weight))
         if self.d_bias is not None:
             self._add_bias_gradient(self.d_bias, step, d_scores, found.sink_weight is not None)
+        if self.term is not None:
+            self.term.add_gradients(step, d_scores, *self.d_term)
         if found.slope is not None:
             d_scores *= found.slope
         self.d_query.index_copy_(0, step.jobs, product_over_keys(d_scores, found.key))
@@ -105,4 +109,5 @@ def backward(operands: Operands, seed: Tensor | None, upstream: Upstream) -> Inp
         return from_tiles(tiles, like.shape[0], like.shape[1], like.shape[2], like.dtype)
 
     d_query = sums.d_query.mul_(operands.scoring.scale)
-    return shaped(d_query, query), shaped(sums.d_key, key), shaped(sums.d_value, value), d_bias, d_sinks
+    d_term = (None, None) if sums.term is None else sums.term.finished(*sums.d_term)
+    return shaped(d_query, query), shaped(sums.d_key, key), shaped(sums.d_value, value), d_bias, d_sinks, *d_term

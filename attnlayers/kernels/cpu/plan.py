@@ -49,7 +49,7 @@ def tile_shape(q_len: int, k_len: int, block_rows: int, block_columns: int) -> t
 
 def affordable_height(tile_q: int, start: Tensor, end: Tensor, layout: Tensor | None, block_columns: int) -> int:
     """A job holds its rows whole, so it takes fewer of them where they see very many keys."""
-    keys = int((end - start).max())
+    keys = int((end - start).clamp_(min=0).sum(0).max())
     if layout is not None and tile_q * keys > _MOST_SCORES_OF_A_JOB:
         keys = min(keys, int(layout.count_nonzero(3).max()) * block_columns)
     while tile_q > _SMALLEST_TILE and tile_q * keys > _MOST_SCORES_OF_A_JOB:
@@ -70,7 +70,7 @@ def _coarsened(visible: Tensor, dim: int, block: int, tile: int, length: int, *,
 
 
 class Plan:
-    """`start` and `end`, (B or 1, Tq), are each row's key interval, within the keys."""
+    """`start` and `end`, (parts, B or 1, Tq), are the key intervals whose union each row sees, within the keys."""
 
     def __init__(
         self, shape: tuple[int, int, int, int], tile: tuple[int, int], start: Tensor, end: Tensor, grids: list[Grid]
@@ -80,13 +80,13 @@ class Plan:
         self.query_tiles, self.key_tiles = ceil_div(self.q_len, self.tile_q), ceil_div(self.k_len, self.tile_k)
         # Rows beyond the last one repeat it, so that they neither add a tile nor make one need a mask.
         rows = torch.arange(self.query_tiles * self.tile_q).clamp_(max=self.q_len - 1).view(-1, self.tile_q)
-        self.start, self.end = (bound[:, rows].expand(self.batch, -1, -1) for bound in (start, end))
+        self.start, self.end = (bound[..., rows].expand(-1, self.batch, -1, -1) for bound in (start, end))
         # The run of key tiles that each query tile's intervals touch. Only those are looked at, so a window is linear.
         is_empty = self.start >= self.end
-        self._first_tile = self.start.masked_fill(is_empty, self.k_len).amin(2) // self.tile_k
-        end_tile = (self.end.masked_fill(is_empty, 0).amax(2) + (self.tile_k - 1)) // self.tile_k
-        self._reach = (end_tile - self._first_tile).clamp_(min=0)
-        self._common_start, self._common_end = self.start.amax(2), self.end.amin(2)
+        self._hull = self.start.masked_fill(is_empty, self.k_len).amin(3), self.end.masked_fill(is_empty, 0).amax(3)
+        self._first_tile = self._hull[0].amin(0) // self.tile_k
+        self._reach = ((self._hull[1].amax(0) + (self.tile_k - 1)) // self.tile_k - self._first_tile).clamp_(min=0)
+        self._common = self.start.amax(3), self.end.amin(3)
         grids = [grid._replace(visible=unexpanded(grid.visible)) for grid in grids]
         self._grid_tiles = [(self._tiles_of(grid, wholly=False), self._tiles_of(grid, wholly=True)) for grid in grids]
         self.splitting_grids = [
@@ -131,10 +131,10 @@ class Plan:
         """Which of `reach` key tiles, from its first one on, each job sees in part, and which wholly."""
         sample, head, query_tile, ahead = sample[:, None], head[:, None], query_tile[:, None], torch.arange(reach)
         key_tile = self._first_tile[sample, query_tile] + ahead
-        seen = ahead < self._reach[sample, query_tile]
-        tile_start = key_tile * self.tile_k
-        whole = tile_start >= self._common_start[sample, query_tile]
-        whole &= tile_start + self.tile_k <= self._common_end[sample, query_tile]
+        tile_start, tile_end = key_tile * self.tile_k, (key_tile + 1) * self.tile_k
+        start, end, common_start, common_end = (bound[:, sample, query_tile] for bound in (*self._hull, *self._common))
+        seen = ((tile_end > start) & (tile_start < end)).any(0)
+        whole = ((tile_start >= common_start) & (tile_end <= common_end)).any(0)
         shape = (self.batch, self.heads, self.query_tiles, self.key_tiles)
         index = (sample, head, query_tile, key_tile.clamp_(max=self.key_tiles - 1))
         for in_part, wholly in self._grid_tiles:

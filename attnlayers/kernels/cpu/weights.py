@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..operands import Operands
+from ..operands import VECTORS, Operands
 from .long_rows import softmax_in_place
 from .plan import Grid, Plan, Step, affordable_height, tile_shape
+from .term import TiledTerm
 from .tiles import Scratch, as_tiles, plane_index
 
 
@@ -36,7 +37,7 @@ class TiledCall:
     def __init__(self, operands: Operands, seed: Tensor | None) -> None:
         self.operands, self.dtype = operands, working_dtype(operands.query)
         (batch, heads, q_len, _), k_len = operands.query.shape, operands.key.shape[2]
-        start, end = operands.row_intervals()
+        start, end = (bound if bound.dim() == 3 else bound[None] for bound in operands.row_intervals())
         grids = [] if operands.dense is None else [Grid(operands.dense, 1, 1)]
         if operands.layout is not None:
             grids.append(Grid(operands.layout, operands.block_rows, operands.block_columns))
@@ -46,6 +47,7 @@ class TiledCall:
         self.query = as_tiles(operands.query, tile_q, self.dtype)
         self.key, self.value = as_tiles(operands.key, tile_k, self.dtype), as_tiles(operands.value, tile_k, self.dtype)
         self.scratch = Scratch(self.dtype)
+        self.term = TiledTerm(operands, self.plan, self.scratch, self.dtype) if operands.term else None
         self._generator = None if seed is None else torch.Generator().manual_seed(int(seed))
 
     def steps(self) -> Iterator[Step]:
@@ -58,7 +60,11 @@ class TiledCall:
         scores, slope = self._scores(query, key, with_slope)
         hidden = self._hidden(step) if step.masked_tiles else None
         sinks = None if operands.sinks is None else operands.sinks[step.places[1], None, None].double()
-        shift = None if operands.bias is None else self._add_bias(scores, operands.bias, step, hidden, sinks)
+        term = None if self.term is None else self.term.values(step)
+        if term is not None and operands.term == VECTORS:  # like q·k, it has no level to take off
+            scores.view(term.shape).add_(term)
+            term = None
+        shift = None if operands.bias is None and term is None else self._add_bias(scores, term, step, hidden, sinks)
         if hidden is not None:
             scores[:, :, : hidden.shape[2]].masked_fill_(hidden, -torch.inf)
 
@@ -107,21 +113,28 @@ class TiledCall:
     def _hidden(self, step: Step) -> Tensor:
         """What the masks hide in the step's first `masked_tiles` tiles."""
         (rows, columns), (sample, head, query_tile) = self._positions(step, step.masked_tiles), step.places
-        start, end = (bound[sample, query_tile, :, None].int() for bound in (self.plan.start, self.plan.end))
+        start, end = (bound[:, sample, query_tile, :, None].int() for bound in (self.plan.start, self.plan.end))
         column = columns[:, None].int()
         # The sign bit tells what two comparisons would, and arithmetic is vectorised better.
-        hidden = [(column - start).bitwise_or_(end - 1 - column).bitwise_right_shift_(31).bool()]
+        outside = functools.reduce(Tensor.bitwise_and_, (column - start).bitwise_or_(end - 1 - column))
+        hidden = [outside.bitwise_right_shift_(31).bool()]
         for visible, block_rows, block_columns in self.plan.splitting_grids:
             index = plane_index(visible, sample, head, rows // block_rows, columns // block_columns)
             hidden.append(~visible[index])
         return functools.reduce(Tensor.bitwise_or_, hidden)
 
     def _add_bias(
-        self, scores: Tensor, plane: Tensor, step: Step, hidden: Tensor | None, sinks: Tensor | None
+        self, scores: Tensor, term: Tensor | None, step: Step, hidden: Tensor | None, sinks: Tensor | None
     ) -> Tensor:
-        """Adds the bias less its row's maximum, so that a large one rounds no score away. Returns that shift."""
-        bias = plane[self.bias_index(plane, step)].to(torch.promote_types(plane.dtype, self.dtype))
-        torch.threshold_(bias, torch.finfo(plane.dtype).min, -torch.inf)
+        """Adds the tensor and a scalar term less the row's maximum, so that a large one rounds no score away.
+
+        Returns that shift.
+        """
+        addends = [] if term is None else [torch.threshold(term, torch.finfo(term.dtype).min, -torch.inf).flatten(2)]
+        if (plane := self.operands.bias) is not None:
+            gathered = plane[self.bias_index(plane, step)].to(torch.promote_types(plane.dtype, self.dtype))
+            addends.insert(0, torch.threshold_(gathered, torch.finfo(plane.dtype).min, -torch.inf))
+        bias = functools.reduce(torch.add, addends)
         if hidden is not None:
             bias = bias.expand(scores.shape).contiguous()
             bias[:, :, : hidden.shape[2]].masked_fill_(hidden, -torch.inf)
@@ -129,5 +142,6 @@ class TiledCall:
         if sinks is not None:
             shift = torch.maximum(shift, sinks.to(shift.dtype))
         shift.nan_to_num_(0, 0, 0)
-        scores += bias.sub_(shift)
+        # The tensor's level must not round the term away either.
+        scores += bias.sub_(shift) if len(addends) == 1 else (addends[0] - shift).add_(addends[1])
         return shift

@@ -8,12 +8,29 @@ from ..scoring import Scoring
 from .attention import structs
 from .attention.families import family_for
 from .attention.programs import backward_kernel, backward_launches, forward_kernel, step_program
-from .attention.variants import MAX_HEAD_DIM, BiasGradient, Gradients, SizeClass, Variant, Varies, padded_dim
+from .attention.variants import (
+    MAX_HEAD_DIM,
+    MAX_VECTOR_TERM_DIM,
+    BiasGradient,
+    Gradients,
+    SizeClass,
+    Term,
+    Variant,
+    Varies,
+    padded_dim,
+)
 from .int8 import programs as int8_programs
 from .jit.compiler import Program, fill_cache
 from .jit.toolchain import find_toolchain
 
 _PLANES = {None: Varies.ABSENT, "key": Varies.BY_KEY, "full": Varies.BY_BOTH}
+_TERMS = {
+    None: Term.NONE,
+    "alibi": Term.SLOPE,
+    "distance": Term.SCALARS,
+    "gated-distance": Term.GATED_SCALARS,
+    "relative-keys": Term.VECTORS,
+}
 
 
 def precompile(
@@ -28,14 +45,17 @@ def precompile(
     softcap: bool = False,
     dropout: bool = False,
     block_sparse: bool = False,
+    union: bool = False,
+    term: str | None = None,
     backward: bool = False,
     int8: bool = False,
     jobs: int | None = None,
 ) -> Iterator[str]:
     """Compiles all that calls with these features can need, at any size, and yields a line for each kernel."""
+    widest = MAX_VECTOR_TERM_DIM if _TERMS[term] is Term.VECTORS else MAX_HEAD_DIM
     for dim in [*head_dims, *([] if value_dim is None else [value_dim])]:
-        if not 1 <= dim <= MAX_HEAD_DIM:
-            raise ValueError(f"head dims must lie between 1 and {MAX_HEAD_DIM}, got {dim}")
+        if not 1 <= dim <= widest:
+            raise ValueError(f"head dims must lie between 1 and {widest}, got {dim}")
     if bias_dtype is not None and bias is None:
         raise ValueError("a bias dtype needs a bias")
     if jobs is not None and jobs < 1:
@@ -54,9 +74,13 @@ def precompile(
             transform=Scoring(1.0, 1.0 if softcap else None).functor,
             dropout=dropout,
             sparse=block_sparse,
+            fine=fine,
+            union=union,
+            term=_TERMS[term],
         )
         for dtype in dtypes
         for head_dim in head_dims
+        for fine in {False, block_sparse}
     ]
     programs = [program for variant in variants for program in _programs(variant, backward)]
     if int8:
@@ -70,6 +94,8 @@ def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
     family = family_for(architecture, dtype)
     yield from (forward_kernel(family, variant, size).program for size in SizeClass)
     yield step_program(structs.MergeSplits, family, architecture, dtype, variant.has_bias)
+    if variant.lists_mask:
+        yield step_program(structs.ListTiles, family, architecture, dtype)
     if not backward:
         return
     yield from (forward_kernel(family, variant, size, True).program for size in SizeClass)
@@ -79,7 +105,9 @@ def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
         Varies.BY_BOTH: [BiasGradient.ADDED] + [BiasGradient.STORED] * (dtype != torch.float32),
     }
     for bias_gradient in (BiasGradient.NONE, *learned.get(variant.bias, ())):
-        yield from (backward_kernel(family, variant, gradients, bias_gradient).program for gradients in launches)
+        for learns_term in {False, variant.term is not Term.NONE}:
+            trained = variant._replace(learns_term=learns_term)
+            yield from (backward_kernel(family, trained, gradients, bias_gradient).program for gradients in launches)
     yield step_program(structs.PrepareBackward, family, architecture, dtype, variant.has_bias)
-    if Gradients.ALL in launches:
+    if Gradients.ALL in launches or variant.term is Term.VECTORS:
         yield step_program(structs.FinishBackward, family, architecture, dtype)

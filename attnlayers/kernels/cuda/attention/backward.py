@@ -1,5 +1,6 @@
 """The backward pass at one set of sizes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +12,18 @@ from ...._torch_private import current_gpu
 from ...._torch_private import empty_on_current_gpu as empty
 from ...block_lists import ceil_div
 from ...intervals import queries_of_keys
-from ...operands import TENSORS, InputGradients, Operands, Results, Upstream
+from ...operands import TENSORS, TERM, InputGradients, Operands, Results, Upstream
 from ..common import round_up
 from ..jit.launch import Launches
 from ..jit.structs import Address
-from . import bias_gradient, geometry, structs
+from ..jit.toolchain import properties_of
+from . import bias_gradient, geometry, structs, term_gradients
 from .family import Family
 from .programs import backward_kernel, backward_launches, step_program
 from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, residual_view, view
+from .tile_lists import TileLists
 from .tiling import statistics_per_row
-from .variants import BiasGradient, Gradients
+from .variants import BiasGradient, Gradients, Term
 
 _TALLEST_QUERY_TILE = 128
 _DELTA = 1  # its place in `RowStatistics`
@@ -28,8 +31,10 @@ _DELTA = 1  # its place in `RowStatistics`
 
 _NAMES = (
     *("grad_query", "grad_key", "grad_value", "grad_bias", "workspace", "column_start", "column_end"),
+    *("tile_lists", "by_diagonal", "by_query", "grad_table_query"),
     *("out", "lse", "saved", "seed", "grad_out", "grad_lse", *Operands._fields[:TENSORS]),
 )
+_NO_TERM_SUMS = None, None, None
 _ROW_START = Operands._fields.index("row_start")
 
 
@@ -61,15 +66,16 @@ class Backward:
         out: Tensor,
         upstream: Upstream,
     ) -> None:
-        grad_out, grad_lse, wants_bias, wants_sinks = upstream
+        grad_out, grad_lse, wants_bias, wants_sinks, wants_term = upstream
         deterministic, self.device = torch.are_deterministic_algorithms_enabled(), used.query.get_device()
         self.has_row_bounds = used.row_start is not None or used.row_end is not None
         (batch, heads, q_len, _), dtype = used.query.shape, used.query.dtype
-        variant = geometry.variant_of(used, architecture)
+        variant = geometry.variant_of(used, architecture)._replace(learns_term=wants_term)
+        dim = variant.for_backward().head_dim
         self.query, self.key, self.value = (_Gradient(*pair, heads) for pair in zip(given[:3], used[:3], strict=True))
         self.sinks_dtype = given.sinks.dtype if wants_sinks and given.sinks is not None else None
 
-        by_key = geometry.Grid(used, transposed=True)
+        by_key = geometry.Grid(used, variant, transposed=True)
         kind, head_ranges = BiasGradient.NONE, [range(batch * heads)]
         self.bias, self.bias_buffer = None, None
         if wants_bias and given.bias is not None:
@@ -79,17 +85,33 @@ class Backward:
                 head_ranges = bias_gradient.ordered_launches(given.bias.shape, batch, heads)
         self.zeroes_bias = kind is not BiasGradient.STORED or by_key.hides_tiles
         first, *others = backward_launches(dtype, deterministic)
-        steps = [(first, by_key, some_heads) for some_heads in head_ranges]
-        steps += [(gradients, geometry.Grid(used), range(batch * heads)) for gradients in others]
+        kernels = [backward_kernel(family, variant, gradients, kind) for gradients in (first, *others)]
+        rank_ranges: Sequence[range | None] = [None]
+        self.term, self.table_query = None, None
+        if wants_term:
+            tiling, most_ranks = kernels[0].layout.tiling, None
+            if deterministic:
+                sms = properties_of(self.device).multi_processor_count
+                rank_ranges = term_gradients.ordered_launches(by_key.row_tiles(tiling.tile_k), batch * heads, sms)
+                most_ranks = len(rank_ranges[0])
+            self.term = term_gradients.TermGradients(given, dim, tiling.warps, most_ranks)
+            if variant.term is Term.VECTORS and given.table_query is not None and used.table_query is not None:
+                self.table_query = _Gradient(given.table_query, used.table_query, heads)
+        steps = [(kernels[0], by_key, list(itertools.product(head_ranges, rank_ranges)))]
+        steps += [(kernel, geometry.Grid(used, variant), [(range(batch * heads), None)]) for kernel in kernels[1:]]
+        launch_count = sum(len(shares) for _, _, shares in steps)
+        # What the last kernel adds up in float32, and the factor that it lacks.
+        summed = [("grad_query", self.query, used.scoring.scale)] if first is Gradients.ALL else []
+        summed += [] if self.table_query is None else [("grad_table_query", self.table_query, used.term_scale)]
 
-        # One allocation holds the rows' statistics, the float32 sums of dQ, and a counter for each launch.
+        # One allocation holds the rows' statistics, those sums, and a counter for each launch.
         statistics_blocks, query_blocks = round_up(q_len, _TALLEST_QUERY_TILE) // 16, ceil_div(q_len, 16)
-        query_columns = variant.for_backward().head_dim
+        query_columns = dim * len(summed)
         self.statistics_shape = batch, heads, statistics_blocks, statistics_per_row(variant), 16
         statistics_floats = math.prod(self.statistics_shape)
-        sums_floats = batch * heads * query_blocks * 16 * query_columns if first is Gradients.ALL else 0
+        sums_floats = batch * heads * query_blocks * 16 * query_columns
         counters = 4 * (statistics_floats + sums_floats)
-        self.workspace = Buffer.flat(statistics_floats + sums_floats + len(steps))
+        self.workspace = Buffer.flat(statistics_floats + sums_floats + launch_count)
         workspace = structs.Workspace(
             statistics=Address("workspace"),
             query_sums=Address("workspace", 4 * statistics_floats) if sums_floats else None,
@@ -107,8 +129,8 @@ class Backward:
             stats=Address("saved"),
             grad_lse=pointer("grad_lse", grad_lse),
             counters=Address("workspace", counters),
-            counter_count=len(steps),
-            scale=geometry.pending_scale(used),
+            counter_count=launch_count,
+            scale=geometry.pending_scale(used, variant),
             heads=heads,
             q_len=q_len,
             value_dim=out.shape[3],
@@ -116,37 +138,44 @@ class Backward:
         prepare = step_program(structs.PrepareBackward, family, architecture, dtype, variant.has_bias)
         self.launches.add(prepare, batch * heads * statistics_blocks, preparing)
 
-        for index, (gradients, grid, some_heads) in enumerate(steps):
-            own_family, program, layout = backward_kernel(family, variant, gradients, kind)
-            owns_keys, counter = grid.is_transposed, Address("workspace", counters + 4 * index)
-            tile_rows = layout.tiling.tile_k if owns_keys else layout.tiling.tile_q
-            blocks, scheduler = grid.schedule(tile_rows, some_heads, counter, persistent=own_family.is_persistent)
-            call = structs.BackwardCall(
-                visibility=grid.visibility,
-                scoring=geometry.scoring(used),
-                dropout=geometry.dropout(used.dropout_p),
-                scheduler=scheduler,
-                workspace=workspace,
-                grad_owned=self.key.written.view("grad_key") if owns_keys else self.query.written.view("grad_query"),
-                grad_value=self.value.written.view("grad_value") if owns_keys else NO_VIEW,
-                grad_bias=self.bias_buffer.view("grad_bias") if owns_keys and self.bias_buffer else NO_VIEW,
-                head_dim=used.query.shape[3],
-                value_dim=used.value.shape[3],
-                scale=used.scoring.scale,
-            )
-            self.launches.add(program, blocks, own_family.backward_arguments(layout, used, grad_out, call))
+        self.tile_lists, counter_places = TileLists(self.launches, architecture), itertools.count(counters, 4)
+        for kernel, grid, shares in steps:
+            owns_keys, visibility = grid.is_transposed, self.tile_lists.visibility(grid, kernel)
+            for some_heads, ranks in shares:
+                counter = Address("workspace", next(counter_places))
+                blocks, scheduler = grid.schedule(kernel, some_heads, counter, ranks=ranks)
+                call = structs.BackwardCall(
+                    visibility=visibility,
+                    scoring=geometry.scoring(used),
+                    dropout=geometry.dropout(used.dropout_p),
+                    scheduler=scheduler,
+                    workspace=workspace,
+                    grad_owned=self.key.written.view("grad_key")
+                    if owns_keys
+                    else self.query.written.view("grad_query"),
+                    grad_value=self.value.written.view("grad_value") if owns_keys else NO_VIEW,
+                    grad_bias=self.bias_buffer.view("grad_bias") if owns_keys and self.bias_buffer else NO_VIEW,
+                    grad_term=term_gradients.NO_TERM_GRADIENTS if self.term is None else self.term.struct,
+                    head_dim=used.query.shape[3],
+                    value_dim=used.value.shape[3],
+                    scale=used.scoring.scale,
+                )
+                arguments = kernel.family.backward_arguments(kernel.layout, used, grad_out, call)
+                self.launches.add(kernel.program, blocks, arguments)
 
-        if sums_floats:
+        for index, (name, gradient, scale) in enumerate(summed):
             finishing = structs.FinishBackward(
                 workspace=workspace,
-                grad_query=self.query.written.view("grad_query"),
-                scale=used.scoring.scale,
+                grad_query=gradient.written.view(name),
+                scale=scale,
                 heads=heads,
                 q_len=q_len,
                 head_dim=used.query.shape[3],
-                warps=sums_floats // (16 * 32),
+                warps=batch * heads * query_blocks * dim // 32,
+                first_column=index * dim,
+                columns=dim,
             )
-            finish = step_program(structs.FinishBackward, family, architecture, dtype)
+            finish = step_program(structs.FinishBackward, kernels[-1].family, architecture, dtype)
             self.launches.add(finish, ceil_div(finishing.warps, finish.threads // 32), finishing)
 
     def run(self, tensors: Sequence[Any], results: Results, upstream: Upstream) -> InputGradients:
@@ -163,8 +192,10 @@ class Backward:
             grad_bias = empty(*self.bias_buffer).zero_() if self.zeroes_bias else empty(*self.bias_buffer)
         if self.has_row_bounds:
             start, end = queries_of_keys(tensors[_ROW_START], tensors[_ROW_START + 1], tensors[1].shape[2])
-        own = grad_query, grad_key, grad_value, grad_bias, workspace, start, end
-        self.launches.run((*own, *results, upstream.grad_out, upstream.grad_lse, *tensors))
+        lists = None if self.tile_lists.buffer is None else empty(*self.tile_lists.buffer)
+        of_term = _NO_TERM_SUMS if self.term is None else self._term_sums(self.term)
+        own = grad_query, grad_key, grad_value, grad_bias, workspace, start, end, lists
+        self.launches.run((*own, *of_term, *results, upstream.grad_out, upstream.grad_lse, *tensors))
 
         if self.sinks_dtype is not None or (self.bias is not None and grad_bias is None):
             statistics = workspace[: math.prod(self.statistics_shape)].view(self.statistics_shape)
@@ -173,7 +204,21 @@ class Backward:
             grad_bias = grad_shift[..., None] if grad_bias is None else grad_bias
         grad_bias = None if self.bias is None or grad_bias is None else bias_gradient.finish(grad_bias, *self.bias)
         grad_query, grad_key = self.query.finished(grad_query), self.key.finished(grad_key)
-        return grad_query, grad_key, self.value.finished(grad_value), grad_bias, grad_sinks
+        grad_term = (None, None) if self.term is None else self._term_gradients(self.term, tensors, *of_term)
+        return grad_query, grad_key, self.value.finished(grad_value), grad_bias, grad_sinks, *grad_term
+
+    def _term_sums(self, term: term_gradients.TermGradients) -> tuple[Any, Any, Any]:
+        by_query = None if term.by_query is None else empty(*term.by_query).zero_()
+        written = None if self.table_query is None else empty(*self.table_query.written)
+        return empty(*term.by_diagonal).zero_(), by_query, written
+
+    def _term_gradients(
+        self, term: term_gradients.TermGradients, tensors: Sequence[Any], by_diagonal: Any, by_query: Any, written: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        _, gate, offset = tensors[TERM:TENSORS]
+        if self.table_query is not None:
+            return term.of_table(by_diagonal, offset), self.table_query.finished(written)
+        return term.of_table(by_diagonal, offset), None if by_query is None else term.of_gate(by_query, gate)
 
 
 def _row_gradients(results: Results, grad_lse: Tensor | None, statistics: Tensor) -> tuple[Tensor, Tensor]:

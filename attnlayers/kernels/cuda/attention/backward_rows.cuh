@@ -4,7 +4,7 @@
 #include "dropout.cuh"
 #include "tile_scheduler.cuh"
 #include "scores.cuh"
-#include "workspace.cuh"
+#include "term_gradients.cuh"
 
 enum class BiasGradient {
   kNone,
@@ -23,6 +23,7 @@ struct BackwardCall {
   Workspace workspace;
   View grad_owned;  // dK or dQ
   View grad_value, grad_bias;
+  TermGradients grad_term;
   int head_dim, value_dim;
   float scale;
 
@@ -40,13 +41,22 @@ template <int kTileQ, int kTileK, int kColumns>
 struct BackwardRows {
   static constexpr int kTileRows = kOwnsKeys ? kTileK : kTileQ, kTileColumns = kOwnsKeys ? kTileQ : kTileK;
   using TileScorer = Scorer<kTileQ, kTileK>;
+  using Planes = typename TileScorer::Tiles;
   using Statistics = RowStatistics[kTileQ / 16];
+  using Relative = cute::conditional_t<kOwnsKeys, RelativeByKey<kTileQ, kTileK>, RelativeByQuery<kTileQ, kTileK>>;
+  using Scalars = ScalarGradients<kColumns>;
+  using Vectors = VectorGradients<kTileQ, kTileK>;
+  using TermScratch = cute::conditional_t<kLearnsVectors, typename Vectors::Scratch,
+                                          cute::conditional_t<kLearnsScalars, typename Scalars::Scratch, uint4>>;
 
   const BackwardCall& call;
   const WorkTile<kTileColumns>& work;
   const int warp_row, tile_column;
   const RowMask<kColumns> row_mask;
   const Philox draws;
+  const ScalarTerm<kTileQ, kTileK> scalar_term;
+  const Relative relative;
+  Vectors vector_gradients;
   float bias_sums[2] = {};
 
   INLINE BackwardRows(const BackwardCall& call, const WorkTile<kTileColumns>& work,
@@ -56,14 +66,18 @@ struct BackwardRows {
         warp_row(warp_row),
         tile_column(tile_column),
         row_mask(info.template row_mask<kColumns>(warp_row)),
-        draws(call.dropout, batch_head()) {}
+        draws(call.dropout, batch_head()),
+ scalar_term(call.scoring.term, work.batch, work.head),
+ relative(call.scoring.term, work.corner(0), warp_row, call.q_len()) {}
 
   INLINE int batch_head() const { return call.scheduler.batch_head(work.batch, work.head); }
 
   struct Tile {
     int column;
+    bool reads_mask;
     const Statistics& statistics;
-    const typename TileScorer::Tiles& planes;
+    const Planes& planes;
+    TermScratch& scratch;
     const Fragment<kColumns>&scores, &grad_weights;
   };
 
@@ -77,9 +91,43 @@ struct BackwardRows {
       has_large_max |= rows.bias_shift[lane() % 16] != 0;
 #endif
     }
-    if (row_mask.sees_all(call.visibility.blocks, tile.column + tile_column) && !__any_sync(kWholeWarp, has_large_max))
-      pass<false>(tile, weights, grad_scores);
-    else pass<true>(tile, weights, grad_scores);
+    Fragment<kColumns> related;
+    if constexpr (kHasVectorTerm)
+      relative.template for_each<kColumns>(tile.planes.term, first_query(), first_key(), [&](int i, float term) {
+        related[i] = fmaf(term, call.scoring.term.ratio, call.scoring.transformed(tile.scores[i]));
+      });
+    Scalars sums;
+    if (row_mask.sees_all(call.visibility.blocks, tile.column + tile_column) &&
+        !__any_sync(kWholeWarp, has_large_max) && !(TileScorer::MaskTile::kPresent && tile.reads_mask))
+      pass<false>(tile, related, weights, grad_scores, sums);
+    else pass<true>(tile, related, weights, grad_scores, sums);
+    if constexpr (kLearnsScalars) {
+      const Corner corner = {work.batch, work.head, tile.column + tile_column, work.row + warp_row};
+      sums.add_to(call.grad_term, tile.scratch, corner, rank(), call.q_len());
+    }
+  }
+
+  // For all the warps, once all have differentiated this step's tile.
+  INLINE void add_vector_gradients(int step, const Planes& planes, const TermScratch& scratch) {
+    if constexpr (kLearnsVectors) {
+      const Corner corner = work.corner(work.column_at(step));
+#if !X_NO_DQ
+      if constexpr (ADDS_QUERY || !kOwnsKeys)
+        Vectors::add_to_query(call.workspace, scratch, planes.term, batch_head(), corner.query);
+#endif
+#if X_NO_DT
+return;
+#endif
+      if constexpr (kOwnsKeys) {
+        const bool follows = step + 1 < work.steps && work.column_at(step + 1) == corner.query + kTileQ;
+        vector_gradients.add_to_table(call.grad_term, scratch, planes.term, corner, rank(), follows);
+      }
+    }
+  }
+
+  // For all the warps, before a barrier that precedes their first tile.
+  static INLINE void prepare(TermScratch& scratch) {
+    if constexpr (kLearnsVectors) scratch.template zero<32 * WARPS>(threadIdx.x % (32 * WARPS));
   }
 
   // Writes dK or dQ, and dV, from `first_column` on.
@@ -105,12 +153,17 @@ struct BackwardRows {
   }
 
  private:
-  // Element i lies at query_base() + query_step(i) and key_of(i), counted from the tile's corner.
-  INLINE int query_base() const { return kOwnsKeys ? tile_column + fragment_column(0) : warp_row + fragment_row(0); }
-  static INLINE constexpr int query_step(int i) { return kOwnsKeys ? i / 4 * 8 + i % 2 : 8 * half_of(i); }
-  INLINE int key_of(int i) const {
-    return kOwnsKeys ? warp_row + fragment_row(half_of(i)) : tile_column + fragment_column(i);
-  }
+  // From the tile's corner, the fragment starts at the first query and key, and element i lies at a base plus a step.
+  INLINE int first_query() const { return kOwnsKeys ? tile_column : warp_row; }
+  INLINE int first_key() const { return kOwnsKeys ? warp_row : tile_column; }
+  INLINE int query_base() const { return first_query() + (kOwnsKeys ? fragment_column(0) : fragment_row(0)); }
+  INLINE int key_base() const { return first_key() + (kOwnsKeys ? fragment_row(0) : fragment_column(0)); }
+  static INLINE constexpr int query_step(int i) { return kOwnsKeys ? column_step(i) : 8 * half_of(i); }
+  static INLINE constexpr int key_step(int i) { return kOwnsKeys ? 8 * half_of(i) : column_step(i); }
+  INLINE int key_of(int i) const { return key_base() + key_step(i); }
+
+  // Among its head's work tiles in this launch, where that decides its slot.
+  INLINE int rank() const { return call.grad_term.by_diagonal.row_stride ? call.scheduler.locate(work.index).rank : 0; }
 
   // One statistic for elements i and i + 1.
   INLINE float2 statistic(const Statistics& statistics, float (RowStatistics::*field)[16], int i) const {
@@ -120,10 +173,11 @@ struct BackwardRows {
     return {value, value};
   }
 
-  // Only a careful pass handles edges of the mask and large maxima or biases.
+  // Only a careful pass handles the dense mask, the intervals' edges, and large maxima or biases.
   template <bool kCareful>
-  INLINE void pass(const Tile& tile, Operand<kColumns>& weights, Operand<kColumns>& grad_scores) {
+  INLINE void pass(const Tile& tile, const Fragment<kColumns>& related, Operand<kColumns>& weights, Operand<kColumns>& grad_scores, Scalars& sums) {
     const Corner corner = work.corner(tile.column);
+    const auto terms = scalar_term.reader(tile.planes.term, corner, query_base(), key_base());
     const int first_row = work.row + warp_row, first_column = tile.column + tile_column;
     typename RowMask<kColumns>::Bits visible = {};
     if constexpr (kCareful)
@@ -149,17 +203,19 @@ struct BackwardRows {
         CUTE_UNROLL for (int e = 0; e < 2; ++e) {
           auto own = [e](float2 pair) { return e ? pair.y : pair.x; };
           const float transformed = call.scoring.transformed(tile.scores[i + e]);
-          float score =
-              TileScorer::BiasTile::kPresent ? fmaf(transformed, call.scoring.factor, own(bias)) : transformed;
+          const float entry = terms.entry(query_step(i + e), key_step(i + e));
+          float score = kHasVectorTerm ? related[i + e] : transformed;
+          if constexpr (kHasBias) score = fmaf(score, call.scoring.factor, own(bias) + terms.gated(entry, query_step(i + e)));
           if constexpr (kCareful) score -= own(row_max);
           const float exponent = fmaf(score, call.scoring.pending_scale() * kLog2E, -own(shift));
-          const bool shown = (!kCareful || visible.shows(i + e)) && mask_shows(tile, corner, i + e);
+          const bool shown = !kCareful || (visible.shows(i + e) && mask_shows(tile, corner, i + e));
           const bool kept = !kDropout || call.dropout.keeps(block_draws[i % 8 / 2], e);
           const float undropped = fast_exp2(shown ? exponent : minus_infinity());
           const float grad_weight = kept ? tile.grad_weights[i + e] : 0.f;
           const float grad_logit = undropped * fmaf(grad_weight, kDropout ? call.dropout.keep_scale : 1.f, -own(delta));
           weight[e] = kept ? undropped : 0.f;
           grad_logits[i % 8 + e] = grad_logit;
+          if constexpr (kLearnsScalars) sums.note(i + e, terms.gated(grad_logit, query_step(i + e)), grad_logit * entry);
           grad_score[e] =
               cute::is_same_v<ScoreTransform, ScaleOnly> ? grad_logit : grad_logit * ScoreTransform::slope(transformed);
         }
@@ -167,11 +223,18 @@ struct BackwardRows {
         grad_scores[i / 2] = Element::pack(grad_score[0], grad_score[1]);
       }
       report_bias(grad_logits, first_column + 2 * first, first_row);
+      if constexpr (kLearnsVectors) {
+        Element::Bits* const posted = &tile.scratch.element(query_base(), key_base() + 15 - (query_base() - first_query()));
+        CUTE_UNROLL for (int i = first; i < first + 8; ++i) {
+          const Pair pair = Element::pack(grad_logits[i % 8 & ~1], grad_logits[i % 8 | 1]);
+          posted[query_step(i) * (Vectors::Scratch::kPitch / kElementBytes) + key_step(i) - query_step(i) % 16] = Element::part(pair, i % 2);
+        }
+      }
     }
   }
 
   INLINE float2 bias_pair(const Tile& tile, const Corner& corner, int i) const {
-    if constexpr (!TileScorer::BiasTile::kPresent) return {};
+    if constexpr (!TileScorer::BiasTile::kPresent) return {kNoAddend, kNoAddend};
     auto at = [&](int i) {
       return tile.planes.bias.at(call.scoring.bias, corner, call.q_len(), query_base(), query_step(i), key_of(i));
     };
@@ -180,7 +243,7 @@ struct BackwardRows {
 
   INLINE bool mask_shows(const Tile& tile, const Corner& corner, int i) const {
     if constexpr (!TileScorer::MaskTile::kPresent) return true;
-    return tile.planes.mask.at(call.scoring.mask, corner, call.q_len(), query_base(), query_step(i), key_of(i));
+    return !tile.reads_mask || tile.planes.mask.at(call.scoring.mask, corner, call.q_len(), query_base(), query_step(i), key_of(i));
   }
 
   // Takes one 16x16 block whose rows are keys.
@@ -200,6 +263,11 @@ struct BackwardRows {
       CUTE_UNROLL for (int n = 0; n < 4; ++n) words[n] = transposed(Stored::pack(block[2 * n], block[2 * n + 1]));
       transpose_in_quad(words);
       const int row = query + fragment_row(lane() / 2 % 2), column = key + lane() % 2 * 8;
+#if X_STCS
+      if (row < call.q_len() && key < call.k_len())
+        __stcs(reinterpret_cast<uint4*>(call.grad_bias.row(work.batch, work.head, row) + 2 * column), uint4{words[0], words[1], words[2], words[3]});
+      return;
+#endif
       if (row < call.q_len() && key < call.k_len())
         *reinterpret_cast<uint4*>(call.grad_bias.row(work.batch, work.head, row) + 2 * column) = {words[0], words[1],
                                                                                                   words[2], words[3]};

@@ -16,9 +16,10 @@ from . import geometry, structs
 from .family import Family
 from .programs import forward_kernel, step_program
 from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, readable, residual_view, saved_floats
+from .tile_lists import TileLists
 from .tiling import key_splits, size_class
 
-_NAMES = ("out", "lse", "saved", "seed", "partials", "counter", *Operands._fields[:TENSORS])
+_NAMES = ("out", "lse", "saved", "seed", "partials", "counter", "tile_lists", *Operands._fields[:TENSORS])
 _SEED, _COUNTER = Buffer.flat(1, torch.int64), Buffer.flat(1, torch.int32)
 
 
@@ -26,7 +27,7 @@ def forward_operands(operands: Operands) -> Operands:
     """Readable; and with few queries, the heads that share keys become rows of one head, which reads the keys once."""
     batch, heads, q_len, head_dim = operands.query.shape
     key_heads, planes = operands.key.shape[1], (operands.bias, operands.dense)
-    if heads == key_heads or q_len > 32 or operands.dropout_p or operands.layout is not None:
+    if heads == key_heads or q_len > 32 or operands.dropout_p or operands.layout is not None or operands.term:
         return readable(operands)
     if q_len > 1 and any(plane is not None and plane.shape[1] * plane.shape[2] > 1 for plane in planes):
         return readable(operands)  # such rows are not evenly spaced
@@ -41,9 +42,10 @@ class ForwardChoice:
     def __init__(self, family: Family, architecture: int, given: Operands, used: Operands, saves: bool) -> None:
         batch, heads, rows, _ = used.query.shape
         sms = properties_of(used.query.get_device()).multi_processor_count
-        self.grid = grid = geometry.Grid(used, packed_heads=given.query.shape[1] // heads)
+        self.variant = variant = geometry.variant_of(used, architecture)
+        self.grid = grid = geometry.Grid(used, variant, packed_heads=given.query.shape[1] // heads)
         size = size_class(batch * heads, rows, grid.reach(), grid.is_positional, sms)
-        self.kernel = forward_kernel(family, geometry.variant_of(used, architecture), size, saves)
+        self.kernel = forward_kernel(family, variant, size, saves)
         tile_q, tile_k = self.kernel.layout.tiling[:2]
         key_tiles = ceil_div(grid.reach(min(tile_q, grid.intervals.period)), tile_k)
         self.splits = key_splits(batch * heads * grid.row_tiles(tile_q), key_tiles, sms * family.blocks_per_sm)
@@ -87,28 +89,23 @@ class Forward:
             partial_stats=Address("partials", 4 * flat_rows * splits * value_dim) if splits > 1 else None,
             value_dim=value_dim,
         )
-        blocks, scheduler = grid.schedule(
-            layout.tiling.tile_q,
-            range(batch * heads),
-            Address("counter"),
-            persistent=family.is_persistent,
-            splits=splits,
-        )
+        blocks, scheduler = grid.schedule(choice.kernel, range(batch * heads), Address("counter"), splits=splits)
+        self.launches = Launches(self.device, _NAMES)
+        self.tile_lists = TileLists(self.launches, architecture)
         self.has_counter = scheduler.next_work is not None
         call = structs.ForwardCall(
-            visibility=grid.visibility,
+            visibility=self.tile_lists.visibility(grid, choice.kernel),
             scoring=geometry.scoring(used),
             dropout=geometry.dropout(used.dropout_p),
             scheduler=scheduler,
             outputs=outputs,
         )
-        self.launches = Launches(self.device, _NAMES)
         self.launches.add(program, blocks, family.forward_arguments(layout, used, call))
         if splits > 1:
-            merge = step_program(structs.MergeSplits, family, architecture, dtype, used.bias is not None)
+            merge = step_program(structs.MergeSplits, family, architecture, dtype, choice.variant.has_bias)
             merging = structs.MergeSplits(
                 outputs=outputs,
-                scale=geometry.pending_scale(used),
+                scale=geometry.pending_scale(used, choice.variant),
                 splits=splits,
                 heads=heads,
                 rows=rows,
@@ -129,7 +126,8 @@ class Forward:
         seed = empty(*_SEED).random_() if self.has_dropout else None
         partials = None if self.partials is None else empty(*self.partials)
         counter = empty(*_COUNTER).zero_() if self.has_counter else None
-        self.launches.run((out, lse, saved, seed, partials, counter, *tensors))
+        lists = None if self.tile_lists.buffer is None else empty(*self.tile_lists.buffer)
+        self.launches.run((out, lse, saved, seed, partials, counter, lists, *tensors))
         if self.written is not self.out:
             out = empty(*self.out).copy_(out[..., : self.out.shape[3]])
         return Results(out, lse, saved, seed)

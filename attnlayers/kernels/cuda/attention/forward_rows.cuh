@@ -2,6 +2,7 @@
 #pragma once
 #include "dropout.cuh"
 #include "outputs.cuh"
+#include "relative_keys.cuh"
 #include "tile_scheduler.cuh"
 #include "scores.cuh"
 
@@ -19,11 +20,13 @@ template <int kTileQ, int kTileK>
 struct ForwardRows {
   using TileScorer = Scorer<kTileQ, kTileK>;
   using Planes = typename TileScorer::Tiles;
+  using TermReader = typename TileScorer::TermReader;
 
   const ForwardCall& call;
   const WorkTile<kTileK>& work;
   const int first_row;
   const TileScorer scorer;
+  const RelativeByQuery<kTileQ, kTileK> relative;
   const Philox draws;
   OnlineSoftmax<kSumsRounded> softmax;
   // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
@@ -35,30 +38,39 @@ struct ForwardRows {
         work(work),
         first_row(work.row + warp_row),
         scorer(call.scoring, work.corner(0), warp_row, call.visibility.intervals.row_count),
+        relative(call.scoring.term, work.corner(0), warp_row, call.visibility.intervals.row_count),
         draws(call.dropout, call.scheduler.batch_head(work.batch, work.head)) {
     // Else a row that sees nothing would have its warp search every tile for its maximum.
-    CUTE_UNROLL for (int half = 0; half < 2; ++half) if (row_mask.ranges[half].is_empty()) softmax.row_max[half] = 0;
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) if (row_mask.is_empty(half)) softmax.row_max[half] = 0;
     bias_max.own = PerRow::pick(softmax.row_max[0], softmax.row_max[1]);
   }
 
   INLINE void apply_planes(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask, int key,
-                           bool is_first) {
+                           bool is_first, bool reads_mask) {
+    const int warp_row = first_row - work.row;
     scorer.transform(call.scoring, scores);
-    if constexpr (TileScorer::BiasTile::kPresent) {
-      if (kSettles && is_first && starts_moderate(planes, row_mask, key)) bias_max.own = 0;
+    if constexpr (kHasVectorTerm)
+      relative.template for_each<kTileK>(planes.term, warp_row, 0, [&](int i, float term) {
+        scores[i] = fmaf(term, call.scoring.term.ratio, scores[i]);
+      });
+    if constexpr (kHasBias) {
+      const TermReader terms =
+          scorer.term.reader(planes.term, work.corner(key), warp_row + fragment_row(0), fragment_column(0));
+      if (kSettles && is_first && starts_moderate(planes, terms, row_mask, key)) bias_max.own = 0;
       // Shifted and misaligned rows share one path: code that the main loop only jumps over still slows it.
       if (is_settled() && scorer.bias.pairs_aligned) {
         scorer.template for_each_bias<Reads::kPairs>(
-            planes, [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.factor, bias); });
+            planes, [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.factor, bias + terms.at(8 * half_of(i), column_step(i))); });
       } else {
-        if (!is_settled()) watch_bias(planes, row_mask, key);
+        if (!is_settled()) watch_bias(planes, terms, row_mask, key, reads_mask);
         const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
         scorer.template for_each_bias<kSettles ? Reads::kSingles : Reads::kEither>(planes, [&](int i, float bias) {
-          scores[i] = fmaf(scores[i], call.scoring.factor, bias - shifts[half_of(i)]);
+          const float term = terms.hiding_at(8 * half_of(i), column_step(i));
+          scores[i] = fmaf(scores[i], call.scoring.factor, bias - shifts[half_of(i)] + term);
         });
       }
     }
-    scorer.apply_mask(planes, scores);
+    if (reads_mask) scorer.apply_mask(planes, scores);
   }
 
   // Hides what the rows do not see, and moves their maxima.
@@ -121,18 +133,18 @@ struct ForwardRows {
   INLINE PerRow bias_shift() const { return {bias_max.own == minus_infinity() ? 0 : bias_max.own}; }
 
   // Spares most first tiles the search for their maximum.
-  INLINE bool starts_moderate(const Planes& planes, const RowMask<kTileK>& row_mask, int key) const {
+  INLINE bool starts_moderate(const Planes& planes, const TermReader& terms, const RowMask<kTileK>& row_mask, int key) const {
     if constexpr (TileScorer::MaskTile::kPresent) return false;
-    auto starts = [&](int half) { return is_moderate(BIAS_ELEMENT::unpack(scorer.bias.pair(planes.bias, half, 0)).x); };
+    auto starts = [&](int half) { return is_moderate(scorer.bias_pair(planes, terms, half, 0).x); };
     return row_mask.sees_all(call.visibility.blocks, key) && __all_sync(kWholeWarp, starts(0) & starts(1));
   }
 
-  INLINE void watch_bias(const Planes& planes, const RowMask<kTileK>& row_mask, int key) {
+  INLINE void watch_bias(const Planes& planes, const TermReader& terms, const RowMask<kTileK>& row_mask, int key, bool reads_mask) {
     const auto visible = row_mask.bits(call.visibility.blocks, work.batch, work.head, first_row, key);
     const float before = bias_shift().own;
     float top = bias_max.own;
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      const float largest = quad_max(scorer.largest_bias(planes, half, visible.rows[half]));
+      const float largest = quad_max(scorer.largest_bias(planes, terms, reads_mask, half, visible.rows[half]));
       if (half == lane() % 2) top = fmaxf(top, largest);
     }
     bias_max.own = is_moderate(top) ? 0 : top;
@@ -141,7 +153,7 @@ struct ForwardRows {
   }
 
   INLINE RowResult finish(int half, float total, float sink) const {
-    const float shift = TileScorer::BiasTile::kPresent ? bias_shift().of(half) : 0;
+    const float shift = kHasBias ? bias_shift().of(half) : 0;
     return finish_row(softmax.row_max[half], total, call.scoring.pending_scale(), shift, sink);
   }
 

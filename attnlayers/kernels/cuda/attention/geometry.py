@@ -5,24 +5,30 @@ import functools
 import torch
 from torch import Tensor
 
-from ...block_lists import ceil_div, listed_size
-from ...operands import Operands
+from ...block_lists import GRAIN, ceil_div, is_listed_exactly, listed_size
+from ...operands import SCALARS, SLOPE, VECTORS, Operands
 from ...scoring import Scoring
 from ..jit.structs import Address, Pointer
 from ..jit.toolchain import properties_of
 from . import structs
+from .programs import Kernel
 from .tensors import NO_VIEW, end_pointer, pointer, varies, view
-from .variants import Variant, padded_dim
+from .variants import Term, Variant, padded_dim
 
 # Lengths, diagonals and the numbers of work tiles are int32 in the kernels, and they add them to each other.
 MAX_LENGTH = 2**30 - 2048
 
 _OPEN = structs.Span(None, None)
 _NO_BLOCKS = structs.Blocks()
+_NO_TERM = structs.PositionTerm(NO_VIEW, NO_VIEW)
+_TERMS = {"": Term.NONE, SLOPE: Term.SLOPE, SCALARS: Term.SCALARS, VECTORS: Term.VECTORS}
+_FEWEST_LISTED_COLUMNS = 384  # with fewer, there is too little to skip to pay for a launch
 
 
 def variant_of(operands: Operands, architecture: int) -> Variant:
     dtype, bias, (_, _, k_len, value_dim) = operands.query.dtype, operands.bias, operands.value.shape
+    layout, rows, term = operands.layout, operands.row_start, _TERMS[operands.term]
+    sizes = operands.block_rows, operands.block_columns
     return Variant(
         architecture,
         dtype,
@@ -33,30 +39,50 @@ def variant_of(operands: Operands, architecture: int) -> Variant:
         mask=varies(operands.dense, k_len),
         transform=operands.scoring.functor,
         dropout=operands.dropout_p > 0,
-        sparse=operands.layout is not None,
+        sparse=layout is not None,
+        fine=layout is not None and any(listed_size(size, layout.device) % GRAIN for size in sizes),
+        union=rows is not None and rows.dim() == 3,
+        term=Term.GATED_SCALARS if term is Term.SCALARS and operands.table_query is not None else term,
     )
 
 
-def pending_scale(operands: Operands) -> float:
+def pending_scale(operands: Operands, variant: Variant) -> float:
     """As `Scoring::pending_scale`."""
-    return operands.scoring.factor if operands.bias is None else 1.0
+    return 1.0 if variant.has_bias else operands.scoring.factor
 
 
 def scoring(operands: Operands) -> structs.Scoring:
     bias, dense, plain = operands.bias, operands.dense, _without_planes(operands.scoring)
-    if bias is None and dense is None:
+    if bias is None and dense is None and not operands.term:
         return plain
     return plain._replace(
         bias=view("bias", bias),
         mask=view("dense", dense),
         bias_end=end_pointer("bias", bias),
         mask_end=end_pointer("dense", dense),
+        term=_position_term(operands),
+    )
+
+
+def _position_term(operands: Operands) -> structs.PositionTerm:
+    table, offset = operands.table, operands.term_offset
+    if table is None:
+        return _NO_TERM
+    return structs.PositionTerm(
+        table=view("table", table),
+        query=view("table_query", operands.table_query),
+        offset=pointer("term_offset", offset),
+        center=operands.center,
+        offset_stride=0 if offset is None or offset.shape[0] == 1 else offset.stride(0),
+        entries=table.shape[2],
+        dim=table.shape[3],
+        ratio=operands.term_scale / operands.scoring.factor if operands.term == VECTORS else 0,
     )
 
 
 @functools.lru_cache(maxsize=64)
 def _without_planes(of: Scoring) -> structs.Scoring:
-    return structs.Scoring(NO_VIEW, NO_VIEW, None, None, parameter=of.parameter, factor=of.factor)
+    return structs.Scoring(NO_VIEW, NO_VIEW, None, None, parameter=of.parameter, factor=of.factor, term=_NO_TERM)
 
 
 @functools.lru_cache(maxsize=64)
@@ -80,8 +106,10 @@ def _span(name: str, start: Tensor | None, end: Tensor | None) -> structs.Span:
 class Grid:
     """The scores as a kernel walks them. Its rows are queries; or, if `transposed`, keys."""
 
-    def __init__(self, operands: Operands, *, transposed: bool = False, packed_heads: int = 1) -> None:
-        self.operands, self.is_transposed = operands, transposed
+    def __init__(
+        self, operands: Operands, variant: Variant, *, transposed: bool = False, packed_heads: int = 1
+    ) -> None:
+        self.operands, self.is_transposed, self.is_union = operands, transposed, variant.union
         columns = _span("key", operands.key_start, operands.key_end)
         rows = _span("query", operands.query_start, operands.query_end)
         row_count, column_count = operands.query.shape[2], operands.key.shape[2]
@@ -92,12 +120,16 @@ class Grid:
             lowest, highest = -highest, -lowest
             start, end = end, start  # `queries_of_keys` makes each bound from the other, with the same batch
         period = row_count // packed_heads
+        start_batch, end_batch = 1 if start is None else start.shape[-2], 1 if end is None else end.shape[-2]
         self.intervals = structs.Intervals(
             columns=columns,
             rows=rows,
             per_row=_span("column" if self.is_transposed else "row", start, end),
-            start_stride=0 if start is None or start.shape[0] == 1 else period,
-            end_stride=0 if end is None or end.shape[0] == 1 else period,
+            start_part_stride=start_batch * period,
+            end_part_stride=end_batch * period,
+            parts=start.shape[0] if start is not None and variant.union else 1,
+            start_stride=period if start_batch > 1 else 0,
+            end_stride=period if end_batch > 1 else 0,
             min_diagonal=lowest,
             max_diagonal=highest,
             row_count=row_count,
@@ -110,7 +142,9 @@ class Grid:
         is_banded = lowest > 1 - period or highest < column_count - 1
         self.is_positional = is_banded or start is not None or end is not None  # what a row sees depends on its place
         is_padded = columns is not _OPEN or rows is not _OPEN
-        self.hides_tiles = self.is_positional or is_padded or operands.layout is not None
+        self.lists_mask = variant.lists_mask and column_count >= _FEWEST_LISTED_COLUMNS
+        self.is_listed = variant.sparse or self.lists_mask
+        self.hides_tiles = self.is_positional or is_padded or self.is_listed
 
     def _blocks(self, layout: Tensor) -> structs.Blocks:
         batch, heads, layout_rows, layout_columns = layout.shape
@@ -118,18 +152,17 @@ class Grid:
         if self.is_transposed:
             side, height, width = "key", width, height
         listed_rows, listed_columns = getattr(self.operands, f"{side}_indices").shape[2:]
-        is_exact = listed_size(height) == height and listed_size(width) == width
         return structs.Blocks(
             counts=Address(f"{side}_counts"),
             indices=Address(f"{side}_indices"),
             order=Address(f"{side}_order"),
-            layout=None if is_exact else Address("layout"),
+            layout=None if is_listed_exactly(height, width, layout.device) else Address("layout"),
             batch_stride=heads if batch > 1 else 0,
             head_stride=int(heads > 1),
             listed_rows=listed_rows,
             listed_columns=listed_columns,
-            listed_height=listed_size(height),
-            listed_width=listed_size(width),
+            listed_height=listed_size(height, layout.device),
+            listed_width=listed_size(width, layout.device),
             layout_size=layout_rows * layout_columns,
             layout_row_stride=1 if self.is_transposed else layout_columns,
             layout_column_stride=layout_columns if self.is_transposed else 1,
@@ -150,16 +183,22 @@ class Grid:
         return self.blocks.listed_rows * self.blocks.listed_height // tile_rows
 
     def schedule(
-        self, tile_rows: int, heads: range, counter: Pointer, *, persistent: bool, splits: int = 1
+        self, kernel: Kernel, heads: range, counter: Pointer, *, splits: int = 1, ranks: range | None = None
     ) -> tuple[int, structs.TileScheduler]:
-        """How many blocks to launch over `heads` of the batch × heads, and their scheduler, which may use `counter`."""
+        """How many blocks to launch, and their scheduler, which may use `counter`.
+
+        They take `heads` of the batch × heads, and `ranks` of each one's row tiles, by default all.
+        """
         query, key, value = self.operands[:3]
         card, heads_per_key_head = properties_of(query.get_device()), query.shape[1] // key.shape[1]
-        row_tiles = self.row_tiles(tile_rows)
-        work_tiles = row_tiles * splits * len(heads)
-        blocks = min(work_tiles, card.multi_processor_count) if persistent else work_tiles
+        tiling = kernel.layout.tiling
+        row_tiles = self.row_tiles(tiling.tile_k if self.is_transposed else tiling.tile_q)
+        first_rank, rank_count = (0, row_tiles) if ranks is None else (ranks.start, len(ranks))
+        blocks = work_tiles = rank_count * splits * len(heads)
+        if kernel.family.is_persistent:
+            blocks = min(work_tiles, card.multi_processor_count * tiling.resident_blocks)
         heads_per_group = 1
-        if self.is_positional or self.blocks is not _NO_BLOCKS:
+        if self.is_positional or self.is_listed:
             # As many heads as keep what streams past in L2, of which each half of the chip caches its own copy.
             head_bytes = self.intervals.column_count * (key.shape[3] + value.shape[3]) * key.element_size()
             head_bytes = 2 * head_bytes if self.is_transposed else head_bytes // heads_per_key_head
@@ -171,8 +210,10 @@ class Grid:
             row_tiles=row_tiles,
             first_head=heads.start,
             head_step=heads.step,
+            first_rank=first_rank,
+            leading=splits * len(heads) * self.is_union,
             full_groups=full_groups,
-            work_per_group=divisor(heads_per_group * row_tiles * splits),
+            work_per_group=divisor(heads_per_group * (rank_count - self.is_union) * splits or 1),
             heads_per_group=divisor(heads_per_group),
             heads_in_last_group=divisor(left_over or 1),
             heads=divisor(query.shape[1]),

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import torch
 
+from ...operands import MOST_PARTS
 from ..common import ELEMENTS, Macros, make_program
 from ..jit.compiler import Program
 from . import structs
 from .families import FAMILIES, family_for
 from .family import Family
 from .tiling import Layout
-from .variants import BiasGradient, Gradients, SizeClass, Variant
+from .variants import BiasGradient, Gradients, SizeClass, Term, Variant
 
 _STEPS = {
+    structs.ListTiles: "list_tiles",
     structs.MergeSplits: "merge_splits",
     structs.PrepareBackward: "prepare_backward",
     structs.FinishBackward: "finish_backward",
@@ -42,11 +44,17 @@ def _kernel(
         "SCORE_TRANSFORM": variant.transform,
         "DROPOUT": int(variant.dropout),
         "SPARSE": int(variant.sparse),
+        "LISTS_MASK": int(variant.lists_mask),
+        "UNION_PARTS": MOST_PARTS if variant.union else 1,
+        "TERM": variant.term.value,
+        "LAST_TILE_FIRST": int(variant.term is Term.SLOPE and direction == "forward"),
+        "RELATIVE_GROUP": 16,
         "TILE_Q": tiling.tile_q,
         "TILE_K": tiling.tile_k,
         "STAGES": tiling.stages,
         "OWNED_STAGES": tiling.owned_stages,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "WARPS": tiling.warps,
         "THREADS": threads,
         "SHARED_BYTES": layout.shared_bytes,
         **layout.macros,
@@ -82,6 +90,7 @@ def backward_kernel(family: Family, variant: Variant, gradients: Gradients, bias
     if gradients is Gradients.QUERIES:
         able = [other for other in (family, *FAMILIES) if other.has_query_kernel]
         family, bias_gradient = family_for(variant.architecture, variant.dtype, able), BiasGradient.NONE
+        variant = variant._replace(learns_term=variant.learns_term and variant.term is Term.VECTORS)
     return _kernel(
         family,
         "backward",
@@ -92,6 +101,7 @@ def backward_kernel(family: Family, variant: Variant, gradients: Gradients, bias
         OWNS_KEYS=int(gradients is not Gradients.QUERIES),
         ADDS_QUERY=int(gradients is Gradients.ALL),
         BIAS_GRADIENT=bias_gradient.value,
+        TERM_GRADIENT=int(variant.learns_term),
     )
 
 
@@ -115,4 +125,5 @@ def step_program(
         dtype,
         label + " with a bias" * has_bias,
         {"HAS_BIAS": int(has_bias)},
+        threads=1024 if params is structs.ListTiles else 128,
     )

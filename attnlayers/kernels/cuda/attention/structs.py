@@ -21,6 +21,9 @@ class Intervals(NamedTuple):
     columns: Span
     rows: Span
     per_row: Span
+    start_part_stride: Int64
+    end_part_stride: Int64
+    parts: int
     start_stride: int
     end_stride: int
     min_diagonal: int
@@ -54,6 +57,17 @@ class Visibility(NamedTuple):
     blocks: Blocks
 
 
+class PositionTerm(NamedTuple):
+    table: View
+    query: View
+    offset: Pointer = None
+    center: Int64 = 0
+    offset_stride: int = 0
+    entries: int = 0
+    dim: int = 0
+    ratio: float = 0
+
+
 class Scoring(NamedTuple):
     bias: View
     mask: View
@@ -61,6 +75,7 @@ class Scoring(NamedTuple):
     mask_end: Pointer
     parameter: float
     factor: float
+    term: PositionTerm
 
 
 class Dropout(NamedTuple):
@@ -81,6 +96,8 @@ class TileScheduler(NamedTuple):
     row_tiles: int
     first_head: int
     head_step: int
+    first_rank: int
+    leading: int
     full_groups: int
     work_per_group: Divisor
     heads_per_group: Divisor
@@ -109,6 +126,13 @@ class Workspace(NamedTuple):
     query_columns: int
 
 
+class TermGradients(NamedTuple):
+    by_diagonal: View
+    by_query: View
+    first_diagonal: int
+    diagonals: int
+
+
 class ForwardCall(NamedTuple):
     visibility: Visibility
     scoring: Scoring
@@ -126,12 +150,32 @@ class BackwardCall(NamedTuple):
     grad_owned: View
     grad_value: View
     grad_bias: View
+    grad_term: TermGradients
     head_dim: int
     value_dim: int
     scale: float
 
 
 # The `Params` of the small kernels around the main ones.
+
+
+class ListTiles(NamedTuple):
+    mask: View
+    mask_end: Pointer
+    counts: Pointer
+    indices: Pointer
+    heads: int
+    listed_rows: int
+    listed_columns: int
+    min_diagonal: int
+    max_diagonal: int
+    q_len: int
+    k_len: int
+    tile_q: int
+    tile_k: int
+    rows_are_keys: int
+    piece_shift: int
+    lanes: int
 
 
 class MergeSplits(NamedTuple):
@@ -168,3 +212,5 @@ class FinishBackward(NamedTuple):
     q_len: int
     head_dim: int
     warps: int
+    first_column: int
+    columns: int

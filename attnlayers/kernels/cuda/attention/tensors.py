@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...broadcasts import unexpanded
-from ...operands import Operands
+from ...operands import VECTORS, Operands
 from ..common import round_up
 from ..jit.structs import Address, Pointer
 from .structs import View
@@ -120,23 +120,19 @@ def _as_plane(plane: Tensor) -> Tensor:
     return plane.contiguous()
 
 
-_CONVERSIONS: list[tuple[int, str, Callable[[Tensor], Tensor]]] = [
-    (Operands._fields.index(name), name, convert)
-    for names, convert in (
-        (("query", "key", "value"), with_aligned_rows),
-        (("bias", "dense"), _as_plane),
-        (("sinks",), lambda sinks: sinks.float().contiguous()),
-        (_SPANS, Tensor.contiguous),
-    )
-    for name in names
-]
-
-
 def readable(operands: Operands) -> Operands:
     """The same call on tensors that the kernels can read: this very one, if it has no others."""
     changes: dict[str, Any] = {}
-    for place, name, convert in _CONVERSIONS:
-        given: Any = operands[place]
-        if given is not None and (used := convert(given)) is not given:
+    for name, convert in _WITH_VECTORS if operands.term == VECTORS else _CONVERSIONS:
+        if (given := getattr(operands, name)) is not None and (used := convert(given)) is not given:
             changes[name] = used
     return operands._replace(**changes) if changes else operands
+
+
+_CONVERSIONS: list[tuple[str, Callable[[Tensor], Tensor]]] = [
+    *((name, with_aligned_rows) for name in ("query", "key", "value")),
+    *((name, _as_plane) for name in ("bias", "dense")),
+    ("sinks", lambda sinks: sinks.float().contiguous()),
+    *((name, Tensor.contiguous) for name in _SPANS),
+]
+_WITH_VECTORS = [*_CONVERSIONS, ("table", with_aligned_rows), ("table_query", with_aligned_rows)]

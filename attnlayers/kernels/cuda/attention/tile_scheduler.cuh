@@ -4,6 +4,7 @@
 #include "visibility.cuh"
 
 constexpr bool kOwnsKeys = OWNS_KEYS;
+constexpr bool kLastTileFirst = LAST_TILE_FIRST;  // so that a row's maximum need not rise with every tile
 
 // Divides numbers below 2^31 by one product. The hardware has none, and dividing would outlast a short work tile.
 struct Divisor {
@@ -24,6 +25,8 @@ struct TileScheduler {
   int* next_work;  // zeroed. Null if all work tiles are equally long, and persistent blocks can simply stride.
   int work_tiles, row_tiles;
   int first_head, head_step;  // which of the batch * heads take part
+  int first_rank;             // and from which of their row tiles on
+  int leading;                // in a union, every head's first row tile comes before the groups: it may see everything
   int full_groups;
   Divisor work_per_group, heads_per_group, heads_in_last_group;
   Divisor heads, heads_per_key_head;
@@ -42,11 +45,16 @@ struct TileScheduler {
   };
 
   INLINE Place locate(int index) const {
-    const auto [group, within] = work_per_group.divide(index);
+    if (kParts > 1 && index < leading) {
+      const auto [member, split] = splits.divide(index);
+      const auto [batch, head] = heads.divide(first_head + member * head_step);
+      return {batch, head, 0, split};
+    }
+    const auto [group, within] = work_per_group.divide(kParts > 1 ? index - leading : index);
     const auto [place, member] = (group < full_groups ? heads_per_group : heads_in_last_group).divide(within);
     const auto [batch, head] = heads.divide(first_head + (group * heads_per_group.value + member) * head_step);
     const auto [rank, split] = splits.divide(place);
-    return {batch, head, rank, split};
+    return {batch, head, rank + (kParts > 1), split};
   }
 };
 
@@ -61,13 +69,25 @@ struct alignas(16) WorkTile {
   int index;  // the scheduler's
   Sample real;
   const int* list;
+  int gap_start, gap_length;  // the columns that a union skips
 
   // The only place that knows which tile a step visits.
   INLINE int column_at(int step) const {
-    if constexpr (!kSparse) return first + step * kTileColumns;
-    const unsigned place = first + step, block = place / tiles_per_block;
-    return (place + (__ldg(list + block) - block) * tiles_per_block) * kTileColumns;
+    if constexpr (kSparse) {
+      const unsigned place = first + in_order(step), block = place / tiles_per_block;
+      return (place + (__ldg(list + block) - block) * tiles_per_block) * kTileColumns;
+    }
+    if (is_listed()) return (__ldg(list + first + in_order(step)) >> 1) * kTileColumns;
+    const int column = first + in_order(step) * kTileColumns;
+    return kParts > 1 && column >= gap_start ? column + gap_length : column;
   }
+
+  // False if the dense mask is known to show that whole tile.
+  INLINE bool reads_mask(int step) const { return !(kListsMask && list && __ldg(list + first + in_order(step)) & 1); }
+
+  INLINE bool is_listed() const { return kSparse || (kListsMask && list); }
+  INLINE int in_order(int step) const { return kLastTileFirst ? steps - 1 - step : step; }
+  INLINE Range real_queries() const { return kOwnsKeys ? real.columns : real.rows; }
 
   INLINE Corner corner(int column) const {
     return kOwnsKeys ? Corner{batch, head, column, row} : Corner{batch, head, row, column};
@@ -77,11 +97,13 @@ struct alignas(16) WorkTile {
 template <int kTileRows, int kTileColumns>
 struct WorkTileInfo {
   WorkTile<kTileColumns> work;
-  Range ranges[kTileRows];
+  Range ranges[kParts][kTileRows];
 
   template <int kColumns>
   INLINE RowMask<kColumns> row_mask(int warp_row) const {
-    return {{ranges[warp_row + fragment_row(0)], ranges[warp_row + fragment_row(1)]}};
+    RowMask<kColumns> mask;
+    CUTE_UNROLL for (int n = 0; n < 2 * kParts; ++n) mask.ranges[n / 2][n % 2] = ranges[n / 2][warp_row + fragment_row(n % 2)];
+    return mask;
   }
 
   // Called by a whole warp, which all get the work tile back. It visits the tiles that any row sees.
@@ -89,29 +111,24 @@ struct WorkTileInfo {
     const auto [batch, head, rank, split] = scheduler.locate(index);
     const Intervals& intervals = visibility.intervals;
     WorkTile<kTileColumns> next = {batch, head};
-    next.row = kTileRows * row_tile(visibility.blocks, batch, head, rank, scheduler.row_tiles);
+    next.row = kTileRows * row_tile(visibility.blocks, batch, head, kOwnsKeys ? scheduler.first_rank + rank : rank, scheduler.row_tiles);
     next.key_head = scheduler.heads_per_key_head.divide(head).quotient;
     next.split = split, next.index = index;
     next.real = intervals.sample(batch);
 
-    Range seen = {intervals.column_count, 0};
-    auto note = [&](int row, Range columns) {
-      ranges[row] = columns;
-      if (!columns.is_empty()) seen = {min(seen.start, columns.start), max(seen.end, columns.end)};
-    };
-    if (kTileRows % 32 == 0 && intervals.is_band()) {  // straight code, since short work tiles wait for this
-      CUTE_UNROLL for (int row = 0; row < kTileRows; row += 32)
-          note(row + lane(), intervals.band_of(next.real, next.row + row + lane()));
-    } else {
-      CUTE_NO_UNROLL for (int row = lane(); row < kTileRows; row += 32)
-          note(row, intervals.columns_of(next.real, batch, next.row + row));
+    Range parts[kParts], seen;
+    CUTE_UNROLL for (int part = 0; part < kParts; ++part) {
+      parts[part] = fill_part(intervals, next, part);
+      seen = part ? hull(seen, parts[part]) : parts[0];
     }
-    seen = {__reduce_min_sync(kWholeWarp, seen.start), __reduce_max_sync(kWholeWarp, seen.end)};
-    if (!seen.is_empty()) kSparse ? visit_listed(next, visibility.blocks, seen) : visit_all(next, seen);
+    if (!seen.is_empty()) {
+      if (kSparse || (kListsMask && visibility.blocks.counts)) visit_listed(next, visibility.blocks, seen);
+      else visit_all(next, seen, parts);
+    }
     if (scheduler.splits.value > 1) {
       const int share = scheduler.splits.divide(next.steps + scheduler.splits.value - 1).quotient;
       const int skipped = min(next.steps, split * share);
-      next.first += skipped * (kSparse ? 1 : kTileColumns);
+      next.first += skipped * (next.is_listed() ? 1 : kTileColumns);
       next.steps = min(share, next.steps - skipped);
     }
     if (lane() == 0) work = next;
@@ -119,19 +136,54 @@ struct WorkTileInfo {
   }
 
  private:
+  static INLINE Range hull(Range a, Range b) { return {min(a.start, b.start), max(a.end, b.end)}; }
+
+  // Returns the hull of the rows' intervals.
+  INLINE Range fill_part(const Intervals& intervals, const WorkTile<kTileColumns>& next, int part) {
+    Range seen = {intervals.column_count, 0};
+    auto note = [&](int row, Range columns) {
+      ranges[part][row] = columns;
+      if (!columns.is_empty()) seen = hull(seen, columns);
+    };
+    if (kParts == 1 && kTileRows % 32 == 0 && intervals.is_band()) {  // straight code, since short work tiles wait for this
+      CUTE_UNROLL for (int row = 0; row < kTileRows; row += 32)
+          note(row + lane(), intervals.band_of(next.real, next.row + row + lane()));
+    } else {
+      CUTE_NO_UNROLL for (int row = lane(); row < kTileRows; row += 32)
+          note(row, intervals.columns_of(next.real, next.batch, next.row + row, part));
+    }
+    return {__reduce_min_sync(kWholeWarp, seen.start), __reduce_max_sync(kWholeWarp, seen.end)};
+  }
+
   // Under a causal mask the last queries and the first keys have the most to do.
   static INLINE int row_tile(const Blocks& blocks, int batch, int head, unsigned rank, int tiles) {
-    if constexpr (!kSparse) return kOwnsKeys ? rank : tiles - 1 - rank;
+    if constexpr (!kSparse) return kOwnsKeys ? rank : kParts == 1 ? tiles - 1 - rank : rank ? tiles - rank : 0;
     const unsigned per_block = blocks.listed_height / kTileRows;
     return blocks.order[blocks.layout_index(batch, head) * blocks.listed_rows + rank / per_block] * per_block +
            rank % per_block;
   }
 
   // Planes and dropout need tiles that start at multiples of 16; the rows' statistics come in whole query tiles.
-  static INLINE void visit_all(WorkTile<kTileColumns>& work, Range seen) {
+  static INLINE void visit_all(WorkTile<kTileColumns>& work, Range seen, const Range (&parts)[kParts]) {
     constexpr int kAlignment = kOwnsKeys ? kTileColumns : 16;
     work.first = seen.start / kAlignment * kAlignment;
-    work.steps = (seen.end - work.first + kTileColumns - 1) / kTileColumns;
+    auto tiles_up_to = [&](int end) { return (end - work.first + kTileColumns - 1) / kTileColumns; };
+    if constexpr (kParts > 1) {
+      const Range gap = widest_gap(parts, seen);
+      work.gap_start = work.first + tiles_up_to(gap.start) * kTileColumns;
+      work.gap_length = max(0, gap.end / kAlignment * kAlignment - work.gap_start);
+    }
+    work.steps = tiles_up_to(seen.end - work.gap_length);
+  }
+
+  static INLINE Range widest_gap(const Range (&parts)[kParts], Range seen) {
+    Range widest = {seen.end, seen.end};
+    CUTE_UNROLL for (const Range& before : parts) {
+      Range gap = {before.end, seen.end};
+      CUTE_UNROLL for (const Range& part : parts) if (part.end > gap.start) gap.end = min(gap.end, part.start);
+      if (!before.is_empty() && gap.end - gap.start > widest.end - widest.start) widest = gap;
+    }
+    return widest;
   }
 
   // The list ascends, so its tiles inside the interval are those between two counts.
@@ -144,7 +196,7 @@ struct WorkTileInfo {
     work.tiles_per_block = per_block;
     Range places = {0, 0};
     CUTE_NO_UNROLL for (int entry = lane(); entry < count; entry += 32) {
-      const Range inside = tiles.relative_to(__ldg(work.list + entry) * per_block);
+      const Range inside = tiles.relative_to((__ldg(work.list + entry) >> kListsMask) * per_block);
       places = {places.start + clamp(inside.start, 0, per_block), places.end + clamp(inside.end, 0, per_block)};
     }
     work.first = __reduce_add_sync(kWholeWarp, places.start);

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .variants import SizeClass, Variant, Varies
+from ...operands import MOST_PARTS
+from .variants import SizeClass, Term, Variant, Varies
 
 
 class Tiling(NamedTuple):
@@ -13,6 +14,7 @@ class Tiling(NamedTuple):
     stages: int = 2  # slots for the tiles that stream past
     owned_stages: int = 1  # and for the tile that a work tile owns
     resident_blocks: int = 1  # per multiprocessor; bounds the registers
+    plane_stages: int = 2  # where the planes have slots of their own
 
 
 class Layout(NamedTuple):
@@ -56,18 +58,37 @@ def first_that_fits(variant: Variant, layouts: Iterable[Layout]) -> Layout:
     return next(layout for layout in layouts if layout.shared_bytes <= variant.shared_limit)
 
 
-def planes_bytes(variant: Variant, tiling: Tiling) -> int:
-    """Of one stage of the bias and the dense mask."""
+def padded_tile_bytes(variant: Variant, rows: int, columns: int) -> int:
+    return rows * (columns * variant.dtype.itemsize + 16)
+
+
+def planes_bytes(variant: Variant, tiling: Tiling, owns_keys: bool = False) -> int:
+    """Of one stage of the bias, the dense mask and the position term."""
 
     def plane(varies: Varies, itemsize: int) -> int:
         rows = {Varies.BY_BOTH: tiling.tile_q, Varies.BY_KEY: 1}.get(varies, 0)
         return max(16, rows * (tiling.tile_k * itemsize + (32 if itemsize == 4 else 16)))
 
-    return plane(variant.bias, variant.bias_dtype.itemsize) + plane(variant.mask, 1)
+    diagonals = tiling.tile_q + tiling.tile_k
+    term = {
+        Term.SCALARS: 4 * diagonals + 16,
+        Term.GATED_SCALARS: 4 * (diagonals + tiling.tile_q),
+        Term.VECTORS: padded_tile_bytes(variant, diagonals + (tiling.tile_q if owns_keys else 1), variant.head_dim),
+    }.get(variant.term, 16)
+    return plane(variant.bias, variant.bias_dtype.itemsize) + plane(variant.mask, 1) + term
 
 
-def work_info_bytes(rows: int) -> int:
-    return 64 + 8 * rows
+def term_scratch_bytes(variant: Variant, tiling: Tiling, score_columns: int) -> int:
+    """As in term_gradients.cuh. A warp's fragment of the scores has `score_columns`."""
+    if not variant.learns_term:
+        return 16
+    if variant.term is Term.VECTORS:
+        return padded_tile_bytes(variant, tiling.tile_q, tiling.tile_k + 16)
+    return 4 * tiling.warps * 8 * (score_columns + 8)
+
+
+def work_info_bytes(variant: Variant, rows: int) -> int:
+    return 80 + 8 * rows * (MOST_PARTS if variant.union else 1)
 
 
 def statistics_per_row(variant: Variant) -> int:

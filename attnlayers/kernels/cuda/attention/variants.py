@@ -10,6 +10,7 @@ from ..common import round_up
 from ..jit.compiler import Target
 
 MAX_HEAD_DIM = 256
+MAX_VECTOR_TERM_DIM = 128
 _SCALE_ONLY = Scoring(1.0).functor
 
 
@@ -20,6 +21,16 @@ class Varies(enum.Enum):
     BY_QUERY = "kByQuery"
     BY_KEY = "kByKey"
     BY_BOTH = "kByBoth"
+
+
+class Term(enum.Enum):
+    """The position term. The values are the kernel's names."""
+
+    NONE = "kNone"
+    SLOPE = "kSlope"
+    SCALARS = "kScalars"
+    GATED_SCALARS = "kGatedScalars"
+    VECTORS = "kVectors"
 
 
 class SizeClass(enum.Enum):
@@ -57,6 +68,10 @@ class Variant(NamedTuple):
     transform: str = _SCALE_ONLY  # of the scores
     dropout: bool = False
     sparse: bool = False
+    fine: bool = False  # whether the listed blocks are multiples of only 64
+    union: bool = False
+    term: Term = Term.NONE
+    learns_term: bool = False  # only in the backward pass
 
     @property
     def shared_limit(self) -> int:
@@ -68,26 +83,34 @@ class Variant(NamedTuple):
 
     @property
     def has_bias(self) -> bool:
-        return self.bias is not Varies.ABSENT
+        """A tensor, or a scalar term."""
+        return self.bias is not Varies.ABSENT or self.term not in (Term.NONE, Term.VECTORS)
+
+    @property
+    def lists_mask(self) -> bool:
+        """Whether the dense mask may say which tiles to visit."""
+        return self.mask in (Varies.BY_KEY, Varies.BY_BOTH) and not (self.sparse or self.union)
 
     @property
     def has_planes(self) -> bool:
-        return self.has_bias or self.mask is not Varies.ABSENT
+        return self.has_bias or self.mask is not Varies.ABSENT or self.term is Term.VECTORS
 
     @property
     def is_plain(self) -> bool:
         """Whether no feature needs registers of its own."""
-        return not (self.has_planes or self.transforms_scores or self.dropout or self.sparse)
+        return not (self.has_planes or self.transforms_scores or self.dropout or self.sparse or self.union)
 
     @property
     def is_light(self) -> bool:
         """Whether the softmax is nearly all the work on a score."""
+        if self.union or self.term in (Term.GATED_SCALARS, Term.VECTORS):
+            return False
         return {self.bias, self.mask} <= {Varies.ABSENT, Varies.BY_KEY} and not (self.transforms_scores or self.dropout)
 
     def for_backward(self) -> "Variant":
         """The backward kernels have one width for both dims, and fewer widths, since they cut tiles in halves."""
         dim = max(self.head_dim, self.value_dim)
-        if self.dtype != torch.float32 or dim > 64:
+        if self.dtype != torch.float32 or dim > 64 or self.term is Term.VECTORS:
             dim = round_up(dim, 32 if dim <= 128 else 64)
         return self._replace(head_dim=dim, value_dim=dim)
 
@@ -96,7 +119,7 @@ class Variant(NamedTuple):
             return str(value).rpartition(".")[2].lower().replace("_", " ")
 
         parts = [words(self.dtype), f"head dims {self.head_dim}/{self.value_dim}"]
-        if self.has_bias:
+        if self.bias is not Varies.ABSENT:
             parts.append(f"{words(self.bias_dtype)} bias {words(self.bias)}")
         if self.mask is not Varies.ABSENT:
             parts.append(f"dense mask {words(self.mask)}")
@@ -104,7 +127,9 @@ class Variant(NamedTuple):
             parts
             + [self.transform.lower()] * self.transforms_scores
             + ["dropout"] * self.dropout
-            + ["block lists"] * self.sparse
+            + ["fine block lists" if self.fine else "block lists"] * self.sparse
+            + ["a union"] * self.union
+            + [f"a{' learned' * self.learns_term} position term of {words(self.term)}"] * (self.term is not Term.NONE)
         )
 
 

@@ -1,9 +1,11 @@
-// Which columns of the scores each row sees: an interval, and optionally the blocks on a list.
+// Which columns of the scores each row sees: an interval or a union of them, and optionally the blocks on a list.
 // Rows are queries and columns are keys, except in a kernel that owns keys, which is given the transpose.
 #pragma once
 #include "../common/fragment.cuh"
 
 constexpr bool kSparse = SPARSE;
+constexpr bool kListsMask = LISTS_MASK;  // whether the lists, if there are any, come from list_tiles.cu
+constexpr int kParts = UNION_PARTS;      // the most intervals of a row
 
 // Bounds come from the user unchecked, so they are clamped on the way in. A null pointer leaves that side open.
 struct Span {
@@ -22,7 +24,9 @@ struct Sample {
 
 struct Intervals {
   Span columns, rows;              // (batch)
-  Span per_row;                    // (batch or 1, period)
+  Span per_row;                    // (parts, batch or 1, period)
+  int64_t start_part_stride, end_part_stride;
+  int parts;
   int start_stride, end_stride;    // of per_row, between samples
   int min_diagonal, max_diagonal;  // bounds on column - row
   int row_count, column_count;
@@ -41,12 +45,12 @@ struct Intervals {
     return {max(sample.columns.start, row + min_diagonal), end};
   }
 
-  INLINE Range columns_of(const Sample& sample, int batch, int row) const {
-    if (row >= row_count) return {0, 0};
+  INLINE Range columns_of(const Sample& sample, int batch, int row, int part) const {
+    if (row >= row_count || (part > 0 && part >= parts)) return {0, 0};
     if (row >= period) row %= period;
     const Range band = band_of(sample, row);
     const Range own =
-        per_row.read(int64_t(batch) * start_stride + row, int64_t(batch) * end_stride + row, column_count);
+        per_row.read(part * start_part_stride + int64_t(batch) * start_stride + row, part * end_part_stride + int64_t(batch) * end_stride + row, column_count);
     return {max(own.start, band.start), min(own.end, band.end)};
   }
 };
@@ -68,7 +72,7 @@ struct Visibility {
   Blocks blocks;
 
   INLINE bool reads_memory() const {
-    return kSparse || !intervals.columns.is_open() || !intervals.rows.is_open() || !intervals.per_row.is_open();
+    return kSparse || kListsMask || !intervals.columns.is_open() || !intervals.rows.is_open() || !intervals.per_row.is_open();
   }
 };
 
@@ -76,11 +80,16 @@ struct Visibility {
 template <int kColumns>
 struct RowMask {
   static_assert(kColumns < 256, "a row's bits must fit in 63");
-  Range ranges[2];
+  Range ranges[kParts][2];
+
+  INLINE bool is_empty(int half) const {
+    return !in_any_part(half, [](Range range) { return !range.is_empty(); });
+  }
 
   // The same answer for the whole warp. Most tiles are seen whole, and pay for this test only.
   INLINE bool sees_all(const Blocks& blocks, int first_column) const {
-    const bool inside = ranges[0].covers(first_column, kColumns) && ranges[1].covers(first_column, kColumns);
+    auto covers = [&](Range range) { return range.covers(first_column, kColumns); };
+    const bool inside = in_any_part(0, covers) && in_any_part(1, covers);
     return __all_sync(kWholeWarp, inside) && !(kSparse && blocks.layout);
   }
 
@@ -95,11 +104,16 @@ struct RowMask {
   INLINE Bits bits(const Blocks& blocks, int batch, int head, int first_row, int first_column) const {
     Bits visible;
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      visible.rows[half] = within(ranges[half].relative_to(first_column));
+      int last = 0;
+      visible.rows[half] = 0;
+      CUTE_UNROLL for (const auto& part : ranges) {
+        visible.rows[half] |= within(part[half].relative_to(first_column));
+        last = max(last, part[half].end);
+      }
       if (!kSparse || !blocks.layout || !visible.rows[half]) continue;
       const bool* layout_row = blocks.layout + blocks.layout_index(batch, head) * blocks.layout_size +
                                (first_row + fragment_row(half)) / blocks.layout_height * blocks.layout_row_stride;
-      const int width = blocks.layout_width, end = min(ranges[half].end, first_column + kColumns);
+      const int width = blocks.layout_width, end = min(last, first_column + kColumns);
       CUTE_NO_UNROLL for (int block = first_column / width; block * width < end;
                           ++block) if (!layout_row[block * blocks.layout_column_stride]) visible.rows[half] &=
           ~within(Range{block * width, block * width + width}.relative_to(first_column));
@@ -115,6 +129,13 @@ struct RowMask {
   }
 
  private:
+  template <class Test>
+  INLINE bool in_any_part(int half, Test test) const {
+    bool passes = false;
+    CUTE_UNROLL for (const auto& part : ranges) passes |= test(part[half]);
+    return passes;
+  }
+
   // One bit for each of this thread's columns that lies before `column`.
   static INLINE uint64_t before(int column) {
     column = clamp(column, 0, kColumns);

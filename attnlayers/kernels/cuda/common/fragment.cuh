@@ -8,6 +8,7 @@ using Fragment = float[kColumns / 2];
 // Which of the thread's two rows holds element i.
 INLINE constexpr int half_of(int i) { return i / 2 % 2; }
 INLINE int fragment_row(int half) { return lane() / 4 + 8 * half; }
+INLINE constexpr int column_step(int i) { return i / 4 * 8 + i % 2; }  // from the thread's first column
 INLINE int fragment_column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
 // A row is spread over a quad of four neighbouring lanes.

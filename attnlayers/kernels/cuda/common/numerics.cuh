@@ -47,6 +47,7 @@ struct F16 {
   using Bits = uint16_t;
   using Pair = uint32_t;
   static INLINE Pair join(Bits low, Bits high) { return __byte_perm(low, high, 0x5410); }
+  static INLINE Bits part(Pair pair, int high) { return pair >> 16 * high; }
   static INLINE Pair pack(float low, float high) {
     Pair pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -70,6 +71,7 @@ struct BF16 {
   using Bits = uint16_t;
   using Pair = uint32_t;
   static INLINE Pair join(Bits low, Bits high) { return F16::join(low, high); }
+  static INLINE Bits part(Pair pair, int high) { return F16::part(pair, high); }
   static INLINE Pair pack(float low, float high) {
     Pair pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -91,6 +93,7 @@ struct F32 {
   using Bits = float;
   using Pair = float2;
   static INLINE Pair join(Bits low, Bits high) { return {low, high}; }
+  static INLINE Bits part(Pair pair, int high) { return high ? pair.y : pair.x; }
   static INLINE Pair pack(float low, float high) { return {low, high}; }
   static INLINE float2 unpack(Pair pair) { return pair; }
   static INLINE float2 as_bias(Pair pair) { return {hide_lowest(pair.x, 0xff7fffff), hide_lowest(pair.y, 0xff7fffff)}; }

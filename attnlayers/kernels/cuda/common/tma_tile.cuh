@@ -24,7 +24,7 @@ struct alignas(1024) Tile {
   INLINE void load(const TensorMap& map, Barrier& landed, int batch, int head, int row, int column = 0) {
     // With few queries each key is read once, and should not push anything out of L2.
     constexpr uint64_t kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
-    constexpr uint64_t kEviction = CONSUMERS == 1 ? kEvictFirst : kEvictNormal;
+    constexpr uint64_t kEviction = EVICTS_FIRST ? kEvictFirst : kEvictNormal;
     if (!cute::elect_one_sync()) return;
     landed.arrive_and_expect_tx(sizeof(slabs));
     CUTE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) cute::SM90_TMA_LOAD_4D::copy(

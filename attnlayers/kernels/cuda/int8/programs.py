@@ -113,6 +113,7 @@ def product_program(target: Target, dtype: torch.dtype, product: Streaming | Til
         *("tiled", target, dtype, detail),
         THREADS=128 * (consumers + 1),
         CONSUMERS=consumers,
+        EVICTS_FIRST=int(consumers == 1),
         TILE_TOKENS=product.tokens,
         STAGES=stages,
         SHARED_BYTES=stages * stage_bytes + 1024,

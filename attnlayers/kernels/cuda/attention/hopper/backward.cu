@@ -34,6 +34,7 @@ struct Shared {
   // Two slots of transposed d scores, and after them, if the consumers share keys, two of weights.
   Tile<kTileK, kTileQ, 64> posted[kSharesKeys ? 4 : 2];
   Rows::Statistics statistics[STAGES];
+  Rows::TermScratch term_scratch;
   WorkQueue<kTileQ, kTileK> queue;
   Pipeline<OWNED_STAGES> key_pipeline;
   Pipeline<STAGES> query_pipeline;
@@ -92,6 +93,7 @@ struct Consumer {
   unsigned key_turn = 0, turn = 0;
 
   INLINE void run() {
+    Rows::prepare(shared.term_scratch);
     shared.queue.follow([&](const Work& work,
                             const auto& info) { return Rows(call, work, info, first_key() + warp_row, first_query()); },
                         [&](const Work& work, Rows& rows) {
@@ -142,9 +144,10 @@ struct Consumer {
       cute::warpgroup_wait<0>();
       pin(scores);
       pin(grad_weights);
-      shared.queue.with_planes(turn, [&](const auto& planes) {
-        rows.differentiate({query, shared.statistics[slot], planes, scores, grad_weights}, weights, grad_scores);
-      });
+      const auto& planes = shared.queue.await_planes(turn);
+      if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
+      rows.differentiate({query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores, grad_weights}, weights, grad_scores);
+      if constexpr (!kLearnsVectors) shared.queue.release_planes(turn);
       if constexpr (kPostsScores) post(weights, grad_scores);
 
       auto issue_keys = [&] {
@@ -166,6 +169,14 @@ struct Consumer {
         pin(grad_value);
         if constexpr (!kSharesKeys) pin(weights), pin(grad_scores);
       };
+      auto add_vector_gradients = [&] {
+        await_consumers();
+        rows.add_vector_gradients(step, planes, shared.term_scratch);
+        shared.queue.release_planes(turn);
+      };
+#ifndef X_UNDER
+#define X_UNDER 0
+#endif
       ping_pong.await(PingPongOn::kMma);
       if (kAddsQuery && step > 0) {
         Fragment<kQueryColumns> grad_query;
@@ -173,13 +184,16 @@ struct Consumer {
         issue_keys();
         cute::warpgroup_wait<2>();
         add_previous_query(grad_query);
+        if constexpr (kLearnsVectors && X_UNDER) add_vector_gradients();
         await_keys();
       } else {
         issue_keys();
+        if constexpr (kLearnsVectors && X_UNDER) add_vector_gradients();
         await_keys();
       }
       shared.query_pipeline.consumer_release_thread(turn);
       if constexpr (kSharesKeys && !kAddsQuery) shared.posted_pipeline.consumer_release(turn);
+      if constexpr (kLearnsVectors && !X_UNDER) add_vector_gradients();
       previous_query = query;
     }
     ping_pong.pass(PingPongOn::kMma);
@@ -191,6 +205,8 @@ struct Consumer {
     }
     shared.key_pipeline.consumer_release(key_turn++);
   }
+
+  static INLINE void await_consumers() { cutlass::arch::NamedBarrier::sync(32 * kConsumerWarps, kConsumers); }
 
   INLINE Tile<kTileK, kTileQ, 64>& posted_weights() const { return shared.posted[(kSharesKeys ? 2 : 0) + turn % 2]; }
 

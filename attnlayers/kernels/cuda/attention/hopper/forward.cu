@@ -111,7 +111,7 @@ struct Consumer {
       issue_scores(scores);
       shared.value_pipeline.consumer_wait(turn);
       cute::warpgroup_wait<0>();
-      update_max(scores, rows, row_mask, key, step == 0, step == work.steps - 1);
+      update_max(scores, rows, row_mask, key, step == 0, step == work.steps - 1, work.reads_mask(step));
       rows.softmax.rescale(output);
       exponentiate(scores, rows, key);
       pack_operand(scores, weights);
@@ -129,7 +129,7 @@ struct Consumer {
     shared.key_pipeline.consumer_wait(turn);
     issue_scores(scores);
     cute::warpgroup_wait<0>();
-    update_max(scores, rows, row_mask, first_key, true, work.steps == 1);
+    update_max(scores, rows, row_mask, first_key, true, work.steps == 1, work.reads_mask(0));
     exponentiate(scores, rows, first_key);
     pack_operand(scores, weights);
     ++turn;
@@ -142,7 +142,7 @@ struct Consumer {
       issue_output(rows, output, weights, turn - 1);
       ping_pong.pass(PingPongOn::kMma);
       cute::warpgroup_wait<1>();
-      update_max(scores, rows, row_mask, key, false, step == work.steps - 1);
+      update_max(scores, rows, row_mask, key, false, step == work.steps - 1, work.reads_mask(step));
       if constexpr (kPingPongOn == PingPongOn::kExp) {
         // P·V is short here. Once it is over, the weights can be packed between the exponentials.
         await_output(rows, output, weights, turn - 1);
@@ -171,12 +171,12 @@ struct Consumer {
   }
 
   INLINE void update_max(Scores& scores, Rows& rows, const RowMask<kTileK>& row_mask, int key, bool is_first,
-                         bool is_last) {
+                         bool is_last, bool reads_mask) {
     pin(scores);
     shared.key_pipeline.consumer_release(turn);
     if (is_last) shared.query_pipeline.consumer_release(query_turn);
-    shared.queue.with_planes(turn,
-                             [&](const auto& planes) { rows.apply_planes(scores, planes, row_mask, key, is_first); });
+    rows.apply_planes(scores, shared.queue.await_planes(turn), row_mask, key, is_first, reads_mask);
+    shared.queue.release_planes(turn);
     if constexpr (!kOverlaps) pin(scores);  // else ptxas spills one of them
     rows.update_max(scores, row_mask, key);
   }
@@ -214,7 +214,7 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_hopper_forward(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_hopper_forward(const __grid_constant__ Params p) {
   const Intervals& intervals = p.call.visibility.intervals;
   if (threadIdx.x == 32) p.key.prefetch(), p.query.prefetch(), p.value.prefetch();
   run_roles<Shared>(

@@ -1,8 +1,16 @@
 """Tile sizes of the Hopper kernels."""
 
 from ...common import round_up
-from ..tiling import Layout, Tiling, first_that_fits, planes_bytes, statistics_bytes, work_info_bytes
-from ..variants import SizeClass, Variant
+from ..tiling import (
+    Layout,
+    Tiling,
+    first_that_fits,
+    planes_bytes,
+    statistics_bytes,
+    term_scratch_bytes,
+    work_info_bytes,
+)
+from ..variants import SizeClass, Term, Variant
 
 # CUTLASS keeps the other instruction widths in a header that takes longer to parse.
 _COMMON_WIDTHS = {16, 32, 64, 96, 128, 192, 256}
@@ -20,15 +28,17 @@ def _tile_bytes(rows: int, columns: int) -> int:
     return round_up(2 * rows * columns, 1024)
 
 
-def _layout(variant: Variant, tiling: Tiling, rows: int, tiles: int, widths: set[int], **macros: int) -> Layout:
+def _layout(variant: Variant, tiling: Tiling, owns_keys: bool, tiles: int, widths: set[int], **macros: int) -> Layout:
     consumers = tiling.warps // 4
     # The producers' and the consumers' registers together fill the multiprocessor's 64K.
-    of_two = (40, 232) if variant.has_planes or variant.sparse else (24, 240)
-    producers, computers = {3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
+    of_two = (40, 232) if variant.has_planes or variant.sparse or variant.union else (24, 240)
+    producers, computers = {1: (40, 216), 3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
     macros |= {"CONSUMERS": consumers, "PRODUCER_REGISTERS": producers, "CONSUMER_REGISTERS": computers}
+    macros |= {"PLANE_STAGES": tiling.plane_stages, "EVICTS_FIRST": int(consumers == 1 and not variant.fine)}
     if not widths <= _COMMON_WIDTHS:
         macros["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1
-    pipeline = 2 * (planes_bytes(variant, tiling) + work_info_bytes(rows))
+    pipeline = tiling.plane_stages * planes_bytes(variant, tiling, owns_keys)
+    pipeline += 2 * work_info_bytes(variant, tiling.tile_k if owns_keys else tiling.tile_q)
     return Layout(tiling, round_up(tiles + pipeline + _BARRIER_BYTES, 1024), macros)
 
 
@@ -47,7 +57,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
     return _layout(
         variant,
         tiling,
-        tiling.tile_q,
+        False,
         queries + streamed + _ONES_BYTES,
         {tiling.tile_k, variant.value_dim},
         HEAD_SLAB=_slab(head_dim),
@@ -68,7 +78,7 @@ def _forward_ping_pong(variant: Variant, consumers: int, is_crowded: bool) -> in
 def _consumers(variant: Variant, size: SizeClass) -> int:
     """With narrow heads the softmax outlasts the products, and more warps hide more of its latencies."""
     dim = max(variant.head_dim, variant.value_dim)
-    if size is SizeClass.SMALL:
+    if size is SizeClass.SMALL or variant.fine:
         return 1
     if size is SizeClass.MEDIUM or dim > 64 or not variant.is_light or variant.sparse:
         return 2
@@ -85,12 +95,20 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
         widest = 64  # each has only 112 registers
     if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
         widest = 64  # memory is the limit, and smaller tiles start the products sooner
+    if variant.fine:
+        widest = 64
     widths = (128, 64, 32) if variant.sparse else (128, 96, 80, 64, 48, 32)
     # What memory is left lets the producers run ahead. With few queries, three stages already fill the memory system,
     # and more only lengthen its queues.
     depths = ((3, 1), (2, 1)) if consumers == 1 else ((4, 2), (2, 2), (2, 1))
     tilings = (Tiling(64 * consumers, w, 4 * consumers, *depth) for w in widths if w <= widest for depth in depths)
-    return first_that_fits(variant, (forward_layout(variant, tiling) for tiling in tilings))
+    layouts = (forward_layout(variant, tiling) for tiling in tilings)
+    if variant.fine and variant.value_dim <= 128 and not variant.has_planes:
+        # A second block hides one's softmax, as a second consumer would.
+        paired = forward_layout(variant, Tiling(64, 64, 4, 2, 1, resident_blocks=2))
+        if 2 * (paired.shared_bytes + 1024) <= variant.shared_limit:
+            return paired
+    return first_that_fits(variant, layouts)
 
 
 def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
@@ -100,12 +118,14 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
     query_columns = dim if tiling.tile_q == 128 else dim // 2
     owned = 2 * tiling.owned_stages * _tile_bytes(tiling.tile_k, dim)
     streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(variant, tiling))
+    # With dropout the tensor cores are not the limit, and a term's vectors keep the consumers in step.
+    takes_turns = not variant.dropout and variant.term is not Term.VECTORS
     posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
     return _layout(
         variant,
         tiling,
-        tiling.tile_k,
-        owned + streamed + posted,
+        True,
+        owned + streamed + posted + term_scratch_bytes(variant, tiling, score_columns),
         {score_columns, key_columns, query_columns},
         SCORE_COLUMNS=score_columns,
         KEY_COLUMNS=key_columns,
@@ -113,19 +133,21 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
         OWNED_SLAB=_slab(query_columns),
         STREAMED_SLAB=_slab(key_columns),
         # A consumer whose turn it is may wait for the next queries, which with one slot need the other's turn first.
-        # With dropout the tensor cores are not the limit.
-        PING_PONG_ON=_ON_MMA if not shares_keys and tiling.stages > 1 and not variant.dropout else _NO_PING_PONG,
+        PING_PONG_ON=_ON_MMA if takes_turns and not shares_keys and tiling.stages > 1 else _NO_PING_PONG,
     )
 
 
 def backward(variant: Variant) -> Layout:
     # A thread holds dK and dV, and tile_q scores and d weights.
     is_crowded = variant.has_planes and (variant.dropout or variant.transforms_scores)
-    tile_k = 128 if variant.head_dim <= (96 if is_crowded else 128) else 64
+    most_dims = 0 if variant.fine else 64 if variant.term is Term.VECTORS else 96 if is_crowded else 128
+    tile_k = 128 if variant.head_dim <= most_dims else 64
     tile_q = (
         128
-        if variant.head_dim <= 64 and not (variant.has_planes or variant.transforms_scores or variant.dropout)
+        if variant.head_dim <= 64
+        and not (variant.has_planes or variant.transforms_scores or variant.dropout or variant.fine or variant.union)
         else 64
     )
     depths = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1), (1, 1))
-    return first_that_fits(variant, (backward_layout(variant, Tiling(tile_q, tile_k, 8, *depth)) for depth in depths))
+    tilings = (Tiling(tile_q, tile_k, 8, *depth, plane_stages=planes) for planes in (2, 1) for depth in depths)
+    return first_that_fits(variant, (backward_layout(variant, tiling) for tiling in tilings))

@@ -1,7 +1,7 @@
 // The frame of a persistent, warp-specialised kernel.
 //
 // Warpgroup 0 is the producer. Its first warp leads: it takes work tiles and posts them. The second follows, and the
-// other two stage the bias and the dense mask. All later warpgroups are consumers.
+// other two stage the bias, the dense mask and the position term. All later warpgroups are consumers.
 #pragma once
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -19,9 +19,10 @@ struct WorkQueue {
   using Work = decltype(Info::work);
   using Planes = typename Scorer<kTileQ, kTileK>::Tiles;
 
-  Planes planes[2];
+  Planes planes[PLANE_STAGES];
   Info infos[2];
-  Pipeline<2> plane_pipeline, info_pipeline;
+  Pipeline<PLANE_STAGES> plane_pipeline;
+  Pipeline<2> info_pipeline;
 
   INLINE void init() {
     plane_pipeline.init(kPlaneThreads, 32 * kConsumerWarps);
@@ -75,9 +76,8 @@ struct WorkQueue {
       unsigned turn = 0;
       follow([&](const Work& work) {
         CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
-          const Corner corner = work.corner(work.column_at(step));
           plane_pipeline.producer_acquire(turn);
-          planes[plane_pipeline.slot(turn)].template stage<kPlaneThreads>(scoring, corner, q_len, k_len,
+          planes[plane_pipeline.slot(turn)].template stage<kPlaneThreads>(scoring, work, step, q_len, k_len,
                                                                           threadIdx.x % kPlaneThreads);
           plane_pipeline.producer_commit_async(turn);
         }
@@ -86,10 +86,12 @@ struct WorkQueue {
     }
   }
 
-  template <class Use>
-  INLINE void with_planes(unsigned turn, Use use) {
+  INLINE const Planes& await_planes(unsigned turn) {
     if constexpr (kHasPlanes) plane_pipeline.consumer_wait(turn);
-    use(planes[plane_pipeline.slot(turn)]);
+    return planes[plane_pipeline.slot(turn)];
+  }
+
+  INLINE void release_planes(unsigned turn) {
     if constexpr (kHasPlanes) plane_pipeline.consumer_release_thread(turn);
   }
 };
@@ -106,15 +108,16 @@ INLINE void run_roles(Lead lead, Follow follow, Stage stage, Consume consume) {
   __syncthreads();
 
   // The producers hand their registers to the consumers. A lone consumer has all it can address already.
+  constexpr bool kTradesRegisters = kConsumers * RESIDENT_BLOCKS > 1;
   const int warp = uniform(threadIdx.x / 32);
   if (warp > 0) grid_dependency_wait();
   if (warp < 4) {
-    if constexpr (kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
+    if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<PRODUCER_REGISTERS>();
     if (warp == 0) lead(shared);
     else if (warp == 1) follow(shared);
     else stage(shared);
   } else {
-    if constexpr (kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
+    if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<CONSUMER_REGISTERS>();
     consume(shared, warp / 4 - 1);
   }
 }

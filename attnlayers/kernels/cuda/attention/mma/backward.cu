@@ -3,7 +3,7 @@
 // Owning keys, it streams queries, keeps dK and dV in registers and may add its share of dQ to the workspace.
 // Owning queries, it streams keys and keeps dQ, which needs no atomic addition. The products are the same, mirrored.
 #include "../backward_rows.cuh"
-#include "mma.cuh"
+#include "../mma_sync.cuh"
 
 constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kDim = HEAD_DIM, kStages = STAGES;
 constexpr bool kAddsQuery = ADDS_QUERY;
@@ -25,7 +25,7 @@ struct Params {
 // Keys and values, or queries and the output's gradient.
 template <int kRows, bool kAreKeys>
 struct TilePair {
-  Tile<kRows, kDim> scoring, weighted;
+  PaddedTile<kRows, kDim> scoring, weighted;
 
   INLINE void load(const Params& p, const Work& work, int row, Range real) {
     const int head = kAreKeys ? work.key_head : work.head;
@@ -37,17 +37,18 @@ struct TilePair {
 struct Shared {
   TilePair<kOwned, kOwnsKeys> owned;
   TilePair<kStreamed, !kOwnsKeys> streamed[kStages];
-  Tile<kPostsScores ? kOwned : 1, kStreamed> grad_scores;
-  Tile<kPaired ? kOwned : 1, kStreamed> weights;
+  PaddedTile<kPostsScores ? kOwned : 1, kStreamed> grad_scores;
+  PaddedTile<kPaired ? kOwned : 1, kStreamed> weights;
   Rows::Statistics statistics[kStages];
-  Rows::TileScorer::Tiles planes[kStages];
+  Rows::Planes planes[kStages];
+  Rows::TermScratch term_scratch;
   WorkTileInfo<kOwned, kStreamed> info;
 
   INLINE void load_step(const Params& p, const Work& work, int step) {
     const int column = work.column_at(step), stage = step % kStages;
     const Corner corner = work.corner(column);
     streamed[stage].load(p, work, column, work.real.columns);
-    planes[stage].stage<THREADS>(p.call.scoring, corner, p.call.q_len(), p.call.k_len(), threadIdx.x);
+    planes[stage].stage<THREADS>(p.call.scoring, work, step, p.call.q_len(), p.call.k_len(), threadIdx.x);
     for (int piece = threadIdx.x; piece < sizeof(Rows::Statistics) / 16; piece += THREADS)
       cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(reinterpret_cast<const uint4*>(p.call.statistics(corner))[piece],
                                                    reinterpret_cast<uint4*>(statistics[stage])[piece]);
@@ -76,6 +77,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
   extern __shared__ __align__(16) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x < 32) shared.info.fill(p.call.scheduler, p.call.visibility, blockIdx.x);
+  Rows::prepare(shared.term_scratch);
   __syncthreads();
 
   const Work& work = shared.info.work;
@@ -102,7 +104,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
       auto& own_grad_scores = reinterpret_cast<Operand<kScoreColumns>&>(grad_scores);
       add_times_transposed(scores, shared.owned.scoring, warp_row, streamed.scoring, score_column);
       add_times_transposed(grad_weights, shared.owned.weighted, warp_row, streamed.weighted, score_column);
-      rows.differentiate({column, shared.statistics[stage], shared.planes[stage], scores[0], grad_weights[0]},
+      rows.differentiate({column, work.reads_mask(step), shared.statistics[stage], shared.planes[stage], shared.term_scratch, scores[0], grad_weights[0]},
                          own_weights, own_grad_scores);
       if constexpr (kPostsScores) shared.grad_scores.store(own_grad_scores, warp_row, score_column);
       if constexpr (kPaired) shared.weights.store(own_weights, warp_row, score_column);
@@ -115,7 +117,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
     if constexpr (kOwnsKeys) add_times(grad_value, weights, streamed.weighted, kept_column);
     add_times(grad_owned, grad_scores, streamed.scoring, kept_column);
 
-    if ((kAddsQuery && !kPaired) || kStages == 1) __syncthreads();
+    if (kLearnsVectors && !kPaired) __syncthreads();
+    rows.add_vector_gradients(step, shared.planes[stage], shared.term_scratch);
+    if ((kAddsQuery && !kPaired && !kLearnsVectors) || kStages == 1) __syncthreads();
     if (kStages == 1 && step + 1 < steps) shared.load_step(p, work, step + 1);
     add_query_gradient(p.call.workspace, shared, rows.batch_head(), column);
   }

@@ -1,7 +1,7 @@
 // Attention forward on mma.sync, for sm_80 and later. A block does one work tile, and a warp takes kFragments * 16
 // queries. V arrives under the Q·Kᵀ product, and the next K under the softmax and P·V.
 #include "../forward_rows.cuh"
-#include "mma.cuh"
+#include "../mma_sync.cuh"
 
 constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kFragments = kTileQ / 16 / (THREADS / 32);
 using Rows = ForwardRows<kTileQ, kTileK>;
@@ -13,9 +13,9 @@ struct Params {
 };
 
 struct Shared {
-  Tile<kTileQ, HEAD_DIM> queries;
-  Tile<kTileK, HEAD_DIM> keys;
-  Tile<kTileK, VALUE_DIM> values;
+  PaddedTile<kTileQ, HEAD_DIM> queries;
+  PaddedTile<kTileK, HEAD_DIM> keys;
+  PaddedTile<kTileK, VALUE_DIM> values;
   Rows::TileScorer::Tiles planes;
   WorkTileInfo<kTileQ, kTileK> info;
 };
@@ -30,14 +30,14 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
   Rows rows[] = {Rows(call, work, shared.info.row_mask<kTileK>(warp_row + 16 * M), warp_row + 16 * M)...};
   Fragment<VALUE_DIM> output[kFragments] = {};
 
-  auto load_keys = [&](int key) {
-    shared.keys.load(p.key, work.batch, work.key_head, key, work.real.columns, p.head_dim);
-    shared.planes.stage<THREADS>(call.scoring, work.corner(key), intervals.row_count, intervals.column_count,
+  auto load_keys = [&](int step) {
+    shared.keys.load(p.key, work.batch, work.key_head, work.column_at(step), work.real.columns, p.head_dim);
+    shared.planes.stage<THREADS>(call.scoring, work, step, intervals.row_count, intervals.column_count,
                                  threadIdx.x);
   };
   if (steps > 0) {
     shared.queries.load(p.query, work.batch, work.head, work.row, {0, intervals.row_count}, p.head_dim);
-    load_keys(work.column_at(0));
+    load_keys(0);
   }
   CUTE_NO_UNROLL for (int step = 0; step < steps; ++step) {
     const int key = work.column_at(step);
@@ -46,10 +46,10 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     await_copies();
     shared.values.load(p.value, work.batch, work.key_head, key, work.real.columns, call.outputs.value_dim);
     add_times_transposed(scores, shared.queries, warp_row, shared.keys);
-    (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key, step == 0),
+    (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key, step == 0, work.reads_mask(step)),
      ...);
     await_copies();
-    if (step + 1 < steps) load_keys(work.column_at(step + 1));
+    if (step + 1 < steps) load_keys(step + 1);
     (rows[M].update_max(scores[M], shared.info.row_mask<kTileK>(warp_row + 16 * M), key), ...);
     (rows[M].exponentiate(scores[M], key, [](int) {}), ...);
     (pack_operand(scores[M], weights[M]), ...);

@@ -4,12 +4,17 @@ from collections.abc import Iterable
 
 import torch
 
-from ..tiling import Layout, Tiling, first_that_fits, planes_bytes, statistics_bytes, work_info_bytes
-from ..variants import Gradients, SizeClass, Variant
-
-
-def _tile_bytes(variant: Variant, rows: int, columns: int) -> int:
-    return rows * (columns * variant.dtype.itemsize + 16)
+from ..tiling import (
+    Layout,
+    Tiling,
+    first_that_fits,
+    padded_tile_bytes,
+    planes_bytes,
+    statistics_bytes,
+    term_scratch_bytes,
+    work_info_bytes,
+)
+from ..variants import Gradients, SizeClass, Term, Variant
 
 
 def _halvings(start: int, least: int = 16) -> list[int]:
@@ -26,16 +31,17 @@ def _choose(variant: Variant, layouts: Iterable[Layout]) -> Layout:
 
 
 def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
-    tiles = _tile_bytes(variant, tiling.tile_q + tiling.tile_k, variant.head_dim)
-    tiles += _tile_bytes(variant, tiling.tile_k, variant.value_dim)
-    return Layout(tiling, tiles + planes_bytes(variant, tiling) + work_info_bytes(tiling.tile_q), {})
+    tiles = padded_tile_bytes(variant, tiling.tile_q + tiling.tile_k, variant.head_dim)
+    tiles += padded_tile_bytes(variant, tiling.tile_k, variant.value_dim)
+    return Layout(tiling, tiles + planes_bytes(variant, tiling) + work_info_bytes(variant, tiling.tile_q), {})
 
 
 def forward(variant: Variant, size: SizeClass) -> Layout:
     is_float32, dim = variant.dtype == torch.float32, max(variant.head_dim, variant.value_dim)
     # Shared memory limits mma.sync, so a warp takes 32 rows if its registers allow, to use each key it reads twice.
     tallest = (32 if is_float32 else 128) // (1 if variant.is_plain else 2)
-    warp_rows = 32 if size is not SizeClass.SMALL and dim <= tallest else 16
+    is_short = size is SizeClass.SMALL or variant.fine or variant.term is Term.VECTORS
+    warp_rows = 16 if is_short or dim > tallest else 32
     # A thread holds warp_rows / 32 × (value_dim + tile_k) outputs and scores.
     if is_float32:
         widest = (64 if dim <= 64 else 32) if variant.is_plain else (64 if dim <= 32 else 32 if dim <= 96 else 16)
@@ -56,11 +62,13 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
     owned, streamed = (
         (tiling.tile_q, tiling.tile_k) if gradients is Gradients.QUERIES else (tiling.tile_k, tiling.tile_q)
     )
-    stage = 2 * _tile_bytes(variant, streamed, dim) + statistics_bytes(variant, tiling) + planes_bytes(variant, tiling)
+    stage = 2 * padded_tile_bytes(variant, streamed, dim) + statistics_bytes(variant, tiling)
+    stage += planes_bytes(variant, tiling, gradients is not Gradients.QUERIES)
     is_paired = 16 * tiling.warps > owned
     posted_rows = (owned if is_paired or gradients is Gradients.ALL else 1) + (owned if is_paired else 1)
-    total = 2 * _tile_bytes(variant, owned, dim) + tiling.stages * stage + work_info_bytes(owned)
-    total += _tile_bytes(variant, posted_rows, streamed)
+    total = 2 * padded_tile_bytes(variant, owned, dim) + tiling.stages * stage + work_info_bytes(variant, owned)
+    total += padded_tile_bytes(variant, posted_rows, streamed)
+    total += term_scratch_bytes(variant, tiling, streamed // 2 if is_paired and streamed > 16 else streamed)
     # dQ is cut into as few pieces as give every warp one, and none wider than the registers left over.
     widest = min(64, dim * (tiling.tile_q // 16) // tiling.warps)
     query_columns = max((columns for columns in (32, 48, 64) if columns <= widest and dim % columns == 0), default=16)
@@ -70,7 +78,8 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
 def backward(variant: Variant, gradients: Gradients) -> Layout:
     is_float32, dim = variant.dtype == torch.float32, variant.head_dim
     owns_keys = gradients is not Gradients.QUERIES
-    warps_per_row = 2 if owns_keys and dim > (56 if is_float32 else 128) else 1
+    keeps_table = owns_keys and variant.learns_term and variant.term is Term.VECTORS  # its sums take registers too
+    warps_per_row = 2 if owns_keys and dim > (56 if is_float32 else 64 if keeps_table else 128) else 1
     # A thread holds what it keeps, and for each streamed row a score and a d weight.
     kept = dim // warps_per_row if owns_keys else dim // 2
     if is_float32:
@@ -79,7 +88,7 @@ def backward(variant: Variant, gradients: Gradients) -> Layout:
         longest = 64 if kept <= (128 if variant.is_plain else 64) else 32
     longest = min(64, longest * warps_per_row) if not is_float32 else longest
     # The more keys a block owns, the fewer additions dQ takes; but narrow heads gain more from three blocks at once.
-    most_owned = 128 if gradients is Gradients.ALL and 64 < dim <= 128 else 64
+    most_owned = 128 if gradients is Gradients.ALL and 64 < dim <= 128 and not (keeps_table or variant.fine) else 64
     if is_float32:  # eight warps would take the registers of two blocks
         most_owned //= warps_per_row
     resident_blocks = 3 if dim <= 64 and variant.is_plain and not is_float32 else 1
@@ -92,6 +101,7 @@ def backward(variant: Variant, gradients: Gradients) -> Layout:
         tiling(owned, streamed, stages)
         for owned in _halvings(most_owned)
         for streamed in _halvings(longest, 32 if owned * warps_per_row > 64 else 16)
+        if not keeps_table or streamed <= owned <= 2 * streamed
         for stages in (2, 1)
     )
     return _choose(variant, (backward_layout(variant, gradients, tiling) for tiling in tilings))

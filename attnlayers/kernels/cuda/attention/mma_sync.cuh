@@ -2,7 +2,7 @@
 #pragma once
 #include <cute/arch/mma_sm80.hpp>
 
-#include "tile.cuh"
+#include "padded_tile.cuh"
 
 template <class Mma>
 INLINE void mma(float* sum, const uint32_t (&left)[4], const uint32_t* right) {

@@ -3,7 +3,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
 
-#include "../../common/fragment.cuh"
+#include "../common/fragment.cuh"
 
 INLINE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -11,17 +11,18 @@ INLINE void await_copies() {
 }
 
 template <int kRows, int kColumns>
-struct Tile {
+struct PaddedTile {
   static constexpr int kRowBytes = kColumns * kElementBytes;
   // An odd number of 16-byte pieces puts any eight neighbouring rows in different banks.
   static constexpr int kPitch = kRowBytes + 16;
   static_assert(kPitch / 16 % 2 == 1);
+  static constexpr int kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;  // that copy one row
 
   alignas(16) char bytes[kRows * kPitch];
 
   // Called by the whole block. Rows outside `real` and columns from `dim` on arrive as zeros, and are never read.
   INLINE void load(const View& from, int batch, int head, int first_row, Range real, int dim) {
-    constexpr int kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2, kRowStep = THREADS / kLanes;
+    constexpr int kRowStep = THREADS / kLanes;
     const int own_row = threadIdx.x / kLanes, own_offset = threadIdx.x % kLanes * 16;
     const Range kept = real.relative_to(first_row + own_row);
     const char* source = from.row(batch, head, first_row + own_row);
@@ -45,6 +46,32 @@ struct Tile {
     }
   }
 
+  // Likewise by any kThreads threads, with row r from `source_row(r)`, or zeros if that is negative.
+  template <int kThreads, class SourceRow>
+  INLINE void gather(const View& from, const Corner& corner, int dim, int thread, SourceRow source_row) {
+    const int own_offset = thread % kLanes * 16, width = dim * kElementBytes - own_offset;
+    const char* const head = from.row(corner.batch, corner.head, 0) + own_offset;
+#pragma unroll kRowBytes > 128 ? 1 : 4
+    for (int row = thread / kLanes; row < kRows; row += kThreads / kLanes) {
+      const int source = source_row(row);
+      CUTE_UNROLL for (int offset = 0; offset < kRowBytes; offset += kLanes * 16)
+          cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
+              *reinterpret_cast<const uint4*>(head + source * from.row_stride + offset),
+              *reinterpret_cast<uint4*>(bytes + row * kPitch + own_offset + offset), offset < width && source >= 0);
+    }
+  }
+
+  // The part from this corner on. Constant steps from there become the instructions' offsets, and take no registers.
+  INLINE const PaddedTile& from(int row, int column = 0) const {
+    return *reinterpret_cast<const PaddedTile*>(bytes + (row * kPitch + column * kElementBytes));
+  }
+
+  template <int kThreads>
+  INLINE void zero(int thread) {
+    CUTE_NO_UNROLL for (int piece = thread; piece < sizeof(bytes) / 16; piece += kThreads)
+        reinterpret_cast<uint4*>(bytes)[piece] = {};
+  }
+
   // These write and read a warp's 16 rows.
   template <int N>
   INLINE void store(const Pair (&operand)[N], int first_row, int first_column) {
@@ -63,6 +90,24 @@ struct Tile {
         *reinterpret_cast<const cute::uint128_t*>(bytes + (own_row * kPitch + own_byte) + (row * kPitch + byte));
     using Load = cute::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
     Load::copy(source, matrices[0], matrices[1], matrices[2], matrices[3]);
+  }
+
+  // The 16x16 block from this corner on, or its transpose.
+  template <bool kTransposed>
+  INLINE void fetch_block(Operand<16>& operand, int row, int column) const {
+    if constexpr (kElementBytes == 2) {
+      read<!kTransposed, kTransposed>(reinterpret_cast<uint32_t (&)[4]>(operand), row, 2 * column);
+    } else {
+      CUTE_UNROLL for (int i = 0; i < 8; ++i) {
+        const int down = fragment_row(half_of(i)), across = fragment_column(i);
+        reinterpret_cast<float*>(operand)[i] =
+            __uint_as_float(kTransposed ? word(row + across, column + down) : word(row + down, column + across));
+      }
+    }
+  }
+
+  INLINE Element::Bits& element(int row, int column) {
+    return reinterpret_cast<Element::Bits*>(bytes + row * kPitch)[column];
   }
 
   INLINE uint32_t word(int row, int column) const {

@@ -1,0 +1,73 @@
+// The term with vectors, as in Transformer-XL. A warp multiplies its queries with the entries of all the diagonals that
+// its scores meet, and skews the product by shuffles. That stays within the warp, so it is on mma.sync in every family.
+#pragma once
+#include "mma_sync.cuh"
+#include "position_term.cuh"
+
+// For a fragment whose rows are queries. Row r finds its column c in column c + 15 - r of the product.
+template <int kTileQ, int kTileK>
+struct RelativeByQuery {
+  static constexpr int kDepth = kHasVectorTerm ? HEAD_DIM * kElementBytes / 32 : 1;
+
+  Factor<Element> queries[kDepth];
+
+  INLINE RelativeByQuery(const PositionTerm& term, const Corner& corner, int warp_row, int q_len) {
+    CUTE_UNROLL for (int word = 0; kHasVectorTerm && word < 4 * kDepth; ++word) {
+      const int row = corner.query + warp_row + fragment_row(word % 2), byte = word / 2 * 16;
+      const char* source = term.query.row(corner.batch, corner.head, row) + byte + lane() % 4 * 4;
+      const bool exists = row < q_len && byte < term.dim * kElementBytes;
+      queries[word / 4].words[word % 4] = exists ? *reinterpret_cast<const uint32_t*>(source) : 0;
+    }
+  }
+
+  // Calls use(i, the term of element i), for a fragment that starts at this query and key of the tile.
+  template <int kColumns, class Use>
+  INLINE void for_each(const VectorTile<kTileQ, kTileK>& tile, int query, int key, Use use) const {
+    constexpr int kElements = kColumns / 2, kGroup = RELATIVE_GROUP;  // a group's products are independent, and overlap
+    const auto& entries = tile.table.from(key - query + kTileQ - 16);
+    const int skew = 7 - fragment_row(0);
+    Fragment<kColumns + 16> products[1] = {};
+    CUTE_UNROLL for (int first = 0; first < kElements; first += kGroup) {
+      const int end = min(first + kGroup, kElements);
+      CUTE_UNROLL for (int depth = 0; depth < kDepth; ++depth) {
+        Factor<Element> rows[1] = {queries[depth]}, columns;
+        rows[0].prepare();
+        CUTE_UNROLL for (int i = first ? first + 8 : 0; i < end + 8; i += 8) {
+          entries.template read<false, false>(columns.words, 2 * i, 32 * depth);
+          multiply_16_columns(products, i, rows, columns);
+        }
+      }
+      CUTE_UNROLL for (int i = first; i < end; i += 2) {
+        float pair[2];  // from an even and an odd column of the product
+        CUTE_UNROLL for (int odd = 0; odd < 2; ++odd) {
+          const float* sent = products[0] + i + odd + (half_of(i) ? 0 : 4);
+          pair[odd] = __shfl_sync(kWholeWarp, fragment_column(odd) < skew ? sent[4] : sent[0],
+                                  lane() + (skew + 1 - odd) / 2, 4);
+        }
+        use(i, skew & 1 ? pair[1] : pair[0]), use(i + 1, skew & 1 ? pair[0] : pair[1]);
+      }
+    }
+  }
+};
+
+// For a fragment whose rows are keys. In each 16 columns, column c finds its row r in row r + 15 - c of the product.
+template <int kTileQ, int kTileK>
+struct RelativeByKey {
+  INLINE RelativeByKey(const PositionTerm&, const Corner&, int, int) {}
+
+  template <int kColumns, class Use>
+  INLINE void for_each(const VectorTile<kTileQ, kTileK>& tile, int query, int key, Use use) const {
+    const auto& entries = tile.table.from(key - query + kTileQ - kColumns);
+    const auto& queries = tile.queries.from(query);
+    CUTE_UNROLL for (int first = 0; first < kColumns / 2; first += 8) {
+      Fragment<16> products[2] = {};
+      add_times_transposed(products, entries, kColumns - 16 - 2 * first, queries, 2 * first);
+      CUTE_UNROLL for (int i = 0; i < 8; ++i) {
+        auto sent = [&](int eight_rows) { return products[eight_rows / 2][i / 4 * 4 + eight_rows % 2 * 2 + i % 2]; };
+        const int skew = 7 - fragment_column(i % 2), eight_rows = half_of(i) + 1 - i / 4;
+        use(first + i, __shfl_sync(kWholeWarp, fragment_row(0) < skew ? sent(eight_rows + 1) : sent(eight_rows),
+                                   lane() + 4 * skew));
+      }
+    }
+  }
+};
