@@ -11,12 +11,14 @@ from ..layers._switch import Switchable, set_backend
 from ._conformer import NemoConformer
 from ._family import Converted, Family
 from ._nemo_transformer import NemoTransformer
+from ._speech import TransformersSpeech
 from ._torch_nn import TorchNn
 from ._transformers import Transformers
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FAMILIES: tuple[Family, ...] = (TorchNn(), NemoTransformer(), NemoConformer(), Transformers())
+# The first that recognises a module gets it.
+_FAMILIES: tuple[Family, ...] = (TorchNn(), NemoTransformer(), NemoConformer(), TransformersSpeech(), Transformers())
 
 
 def convert(model: Model, backend: str = "auto") -> Model:

@@ -15,7 +15,7 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def recognises(self, module: nn.Module) -> bool:
-        """Whether the module is this family's business, convertible or not. Never asked of a `Converted` module."""
+        """Whether the module is this family's business, convertible or not. `convert` skips `Converted` ones."""
 
     @abc.abstractmethod
     def refusals(self, module: nn.Module) -> list[str]:
@@ -29,7 +29,7 @@ class Family(abc.ABC):
         """After `apply`, changes what else in the model would lead around the converted modules."""
 
     def add_hooks(self, model: nn.Module) -> None:  # noqa: B027
-        """Adds those that are missing, at the end of every `convert`: the attention may have been converted before."""
+        """Adds what is missing, at the end of every `convert`: the attention may have been converted before."""
 
 
 class Converted(nn.Module):
@@ -48,9 +48,14 @@ def adopt(module: nn.Module, mixin: type) -> None:
     """Gives the module the mixin's methods. It stays the same object, with its class's name, parameters and hooks."""
     cls: type = type(module)
     if parametrize.is_parametrized(module):  # whose class torch expects to find on top
-        module.__class__ = type(cls.__name__, (_mixed(mixin, cls.__bases__[0]),), dict(vars(cls)))
+        module.__class__ = type(cls.__name__, (_mixed(mixin, _original(cls.__bases__[0])),), dict(vars(cls)))
     else:
-        module.__class__ = _mixed(mixin, cls)
+        module.__class__ = _mixed(mixin, _original(cls))
+
+
+def _original(cls: type) -> type:
+    """A new mixin takes the place of an earlier one."""
+    return vars(cls).get("_made_from", (None, cls))[1]
 
 
 @functools.cache

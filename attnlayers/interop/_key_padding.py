@@ -1,8 +1,9 @@
-"""Other libraries' (B, Tk) padding masks as structure."""
+"""Other libraries' padding masks as structure."""
 
 import torch
 from torch import Tensor
 
+from .._checks import as_score_plane, check_fits_scores
 from .._torch_private import are_transforms_active
 from ..masks._indices import is_readable
 from ..masks._lowered import LoweredMask, Span
@@ -24,6 +25,25 @@ def lower_key_padding(visible: Tensor, *, may_wait: bool = False) -> LoweredMask
         return LoweredMask()
     readable = can_read(visible, may_wait=may_wait)
     return LoweredMask() if readable and visible.all() else key_spans(visible, readable=readable)
+
+
+def lower_padded_plane(visible: Tensor, scores: tuple[int, int, int, int]) -> LoweredMask:
+    """The padding of the keys and of the queries in a mask that broadcasts to the (B, H, Tq, Tk) scores.
+
+    The mask stays beside them unless the host can see, without waiting, that it hides nothing else.
+    """
+    plane = as_score_plane("attention_mask", visible)
+    check_fits_scores("attention_mask", visible, scores, visible.device)
+    batch, _, q_len, k_len = scores
+    real_keys, real_queries = plane.any((1, 2)).expand(batch, k_len), plane.any((1, 3)).expand(batch, q_len)
+    keys, queries = lower_key_padding(real_keys), lower_key_padding(real_queries)
+    is_only_padding = (
+        can_read(plane)
+        and keys.dense is None
+        and queries.dense is None
+        and bool((plane == (real_queries[:, None, :, None] & real_keys[:, None, None])).all())
+    )
+    return LoweredMask(keys=keys.keys, queries=queries.keys, dense=None if is_only_padding else plane)
 
 
 def key_spans(visible: Tensor, *, readable: bool) -> LoweredMask:

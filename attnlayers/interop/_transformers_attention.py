@@ -9,6 +9,7 @@ from transformers.utils import output_capturing
 
 from ..backends import UnsupportedError
 from ..backends._registry import check_backend_name
+from ..biases._base import Bias
 from ..biases._tensors import summed_biases
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
@@ -62,11 +63,11 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: ModelMask | Tensor | None,
+    attention_mask: ModelMask | Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    position_bias: Tensor | None = None,
+    position_bias: Tensor | Bias | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -83,7 +84,8 @@ def attend(
     bias = position_bias
     if isinstance(mask, Tensor):
         mask, added = _mask_or_bias(mask)
-        bias = summed_biases(bias, added)
+        if added is not None:
+            bias = bias + added if isinstance(bias, Bias) else summed_biases(bias, added)
     elif (
         mask is None
         and query.shape[2] > 1
@@ -108,9 +110,13 @@ def attend(
         backend=layer._backend,
     )
     weights = None
-    if output_attentions or "attentions" in (_RECORDED.get() or ()):
+    if wants_weights(output_attentions):
         weights = _attention_weights(query, key, mask, bias, scaling, softcap, s_aux)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def wants_weights(output_attentions: bool | None) -> bool:
+    return bool(output_attentions) or "attentions" in (_RECORDED.get() or ())
 
 
 def _with_sequences_apart(mask: Any, given: Any, position_ids: Tensor, module: Any, query: Tensor, key: Tensor) -> Any:

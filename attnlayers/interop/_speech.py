@@ -1,0 +1,71 @@
+"""Which of transformers' speech modules build a dense position bias that one of our position terms can replace."""
+
+import operator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ._family import Converted, adopt, library_class, overrides
+from ._transformers import Transformers
+
+
+class _Adapter(NamedTuple):
+    mixin: str  # by name, since its module imports transformers
+    replaced: tuple[str, ...]  # the methods that it takes the place of
+    dropout: str  # where the module keeps its rate
+    is_routed: bool  # whether the module goes through the attention interface, which the configs must then name
+
+
+_ADAPTERS = {
+    "ParakeetEncoderAttention": _Adapter("ParakeetAttention", ("forward", "_rel_shift"), "attention_dropout", True),
+    "Wav2Vec2BertSelfAttention": _Adapter("W2vBertAttention", ("forward",), "dropout.p", True),
+    "WavLMAttention": _Adapter(
+        "WavLMAttention", ("forward", "compute_bias", "torch_multi_head_self_attention"), "dropout", False
+    ),
+}
+
+
+class TransformersSpeech(Transformers):
+    def recognises(self, module: nn.Module) -> bool:
+        # w2v-BERT with rotary positions or none builds no bias, so routing its own `forward` is enough.
+        has_bias = getattr(module, "position_embeddings_type", "relative") in ("relative", "relative_key")
+        return has_bias and _stock_class(module) is not None
+
+    def refusals(self, module: nn.Module) -> list[str]:
+        adapter = _adapter(module)
+        reasons = overrides(module, _stock_class(module), *adapter.replaced)
+        try:
+            rate = operator.attrgetter(adapter.dropout)(module)
+        except AttributeError:
+            rate = None
+        if rate is None or rate >= 1:
+            reasons.append(f"its {adapter.dropout} must be below 1, got {rate}")
+        return reasons + (super().refusals(module) if adapter.is_routed else [])
+
+    def apply(self, modules: list[nn.Module]) -> None:
+        from . import _speech_attention
+
+        for module in modules:
+            adopt(module, getattr(_speech_attention, _adapter(module).mixin))
+
+    def adjust_surroundings(self, model: nn.Module) -> None:
+        if any(self.recognises(module) and _adapter(module).is_routed for module in model.modules()):
+            super().adjust_surroundings(model)
+
+    def add_hooks(self, model: nn.Module) -> None:
+        for module in model.modules():
+            # Release 0.1 only routed these, which left them the stock `forward` and its dense bias.
+            if isinstance(module, Converted) and self.recognises(module) and not self.refusals(module):
+                self.apply([module])
+            if library_class(module, "transformers", "WavLMEncoder", "WavLMEncoderStableLayerNorm"):
+                from ._speech_attention import join_wavlm_layers
+
+                join_wavlm_layers(module)
+
+
+def _stock_class(module: nn.Module) -> Any:
+    return library_class(module, "transformers", *_ADAPTERS)
+
+
+def _adapter(module: nn.Module) -> _Adapter:
+    return _ADAPTERS[_stock_class(module).__name__]
