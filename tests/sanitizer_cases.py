@@ -4,7 +4,19 @@ import itertools
 
 import torch
 
-from attnlayers import BlockSparse, Causal, Int8Linear, Packed, Padding, Window, attention
+from attnlayers import (
+    ALiBi,
+    BlockSparse,
+    Causal,
+    DistanceBias,
+    Global,
+    Int8Linear,
+    Packed,
+    Padding,
+    RelativeKeys,
+    Window,
+    attention,
+)
 
 
 def on_gpu(values):
@@ -18,6 +30,21 @@ def run(backend, dtype, batch, q_len, k_len, head_dim=60, bias_shape=None, level
     out, lse = attention(*leaves[:3], bias=bias, return_lse=True, backend=backend, **options)
     gradients = torch.autograd.grad((out, lse), leaves[: 4 if bias_shape else 3], (out.detach(), torch.ones_like(lse)))
     assert all(tensor.isfinite().all() for tensor in (out, *gradients))
+
+
+def run_term(backend, dtype, kind, q_len, k_len, head_dim=60, offset=None, **options):
+    query, key = (torch.randn(2, 2, length, head_dim).to("cuda", dtype).requires_grad_() for length in (q_len, k_len))
+    table = torch.randn(2, 91, head_dim).to("cuda", dtype).requires_grad_()
+    term = {
+        "slope": ALiBi(table[:, 0, 0].abs(), offset=offset),
+        "scalars": DistanceBias(table[..., 0], offset=offset),
+        "gated": DistanceBias(table[..., 0], gate=query[..., 0], offset=offset),
+        "vectors": RelativeKeys(query, table, offset=offset),
+    }[kind]
+    out = attention(query, key, key, bias=term, backend=backend, **options)
+    assert all(
+        tensor.isfinite().all() for tensor in (out, *torch.autograd.grad(out, (query, key, table), out.detach()))
+    )
 
 
 def run_int8(dtype, tokens, width, features, outliers):
@@ -40,9 +67,22 @@ def main():
         run(*family, 2, 43, 131, bias_shape=(2, 2, 43, 131), mask=dense, dropout_p=0.2, sinks=torch.randn(2).cuda())
         run(*family, 2, 43, 391, bias_shape=(2, 2, 43, 391), mask=dense[..., :1].repeat(1, 1, 1, 391), dropout_p=0.2)
         run(*family, 2, 43, 391, bias_shape=(2, 2, 43, 391), level=-1e9, mask=Causal())
-        for rows, columns in ((128, 256), (50, 7)):
+        for rows, columns in ((128, 256), (50, 7), (64, 64)):
             layout = torch.rand(2, 2, -(-133 // rows), -(-261 // columns)) < 0.5
             run(*family, 2, 133, 261, mask=BlockSparse(layout.cuda(), (rows, columns)))
+        counts = on_gpu([0, 3, 10**12])
+        run(*family, 3, 133, 517, mask=(Window(20, 9) | Global(counts, counts.flip(0))) & Padding(counts, side="left"))
+        for k_len in (400, 403):  # whose tiles are listed
+            run(*family, 2, 389, k_len, mask=Window(70, 200).to_dense(389, k_len).cuda())
+        for kind in ("slope", "scalars", "gated", "vectors"):
+            run_term(*family, kind, 267, 131, offset=on_gpu([-(10**12), 7]))
+            run_term(*family, kind, 131, 267, mask=Window(70, 9) & Padding(on_gpu([0, 200]), on_gpu([131, 65])))
+    for family in families[:2]:
+        run_term(*family, "vectors", 131, 131, head_dim=128)
+    torch.use_deterministic_algorithms(True)
+    for kind in ("gated", "vectors"):
+        run_term(*families[0], kind, 131, 267)
+    torch.use_deterministic_algorithms(False)
     for head_dim, bias_shape in ((20, None), (20, (33, 1, 1, 261)), (60, None)):  # tiles of 256 queries
         lengths = torch.randint(450, (33,)).cuda()
         run(*families[0], 33, 411, 261, head_dim, bias_shape, mask=Padding(lengths, lengths))

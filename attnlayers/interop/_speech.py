@@ -1,6 +1,7 @@
 """Which of transformers' speech modules build a dense position bias that one of our position terms can replace."""
 
 import operator
+import warnings
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -27,9 +28,13 @@ _ADAPTERS = {
 
 class TransformersSpeech(Transformers):
     def recognises(self, module: nn.Module) -> bool:
-        # w2v-BERT with rotary positions or none builds no bias, so routing its own `forward` is enough.
-        has_bias = getattr(module, "position_embeddings_type", "relative") in ("relative", "relative_key")
-        return has_bias and _stock_class(module) is not None
+        if not _has_bias(module):
+            return False
+        adapter = _adapter(module)
+        if not adapter.is_routed or library_class(module, "attnlayers", adapter.mixin):
+            return True
+        # With an override, routing still converts the module faithfully, on its own dense bias.
+        return not overrides(module, _stock_class(module), *adapter.replaced)
 
     def refusals(self, module: nn.Module) -> list[str]:
         adapter = _adapter(module)
@@ -57,10 +62,21 @@ class TransformersSpeech(Transformers):
             # Release 0.1 only routed these, which left them the stock `forward` and its dense bias.
             if isinstance(module, Converted) and self.recognises(module) and not self.refusals(module):
                 self.apply([module])
+            elif isinstance(module, Converted) and _has_bias(module) and not self.recognises(module):
+                name = type(module).__name__
+                warnings.warn(
+                    f"this {name} overrides its own attention, so it keeps its dense position bias", stacklevel=1
+                )
             if library_class(module, "transformers", "WavLMEncoder", "WavLMEncoderStableLayerNorm"):
                 from ._speech_attention import join_wavlm_layers
 
                 join_wavlm_layers(module)
+
+
+def _has_bias(module: nn.Module) -> bool:
+    """w2v-BERT with rotary positions or none builds no bias, so routing its own `forward` is enough."""
+    kind = getattr(module, "position_embeddings_type", "relative")
+    return _stock_class(module) is not None and kind in ("relative", "relative_key")
 
 
 def _stock_class(module: nn.Module) -> Any:

@@ -83,7 +83,7 @@ def cases(draw, row, longest):
 
 @pytest.mark.parametrize("row", ROWS, ids=str)
 @given(data=st.data())
-@settings(max_examples=10 if torch.cuda.is_available() else 4)
+@settings(max_examples=8)
 def test_a_term_matches_float64(device, row, data):
     torch.manual_seed(0)
     case = data.draw(cases(row, 600 if device == "cuda" else 270))

@@ -310,14 +310,19 @@ def test_compare_backends(monkeypatch):
         ("wavlm", "torch_multi_head_self_attention"),
     ],
 )
-def test_an_override_is_refused_and_the_model_left_alone(name, method, on_instance):
+def test_an_override_is_kept_with_a_warning_or_refused(name, method, on_instance):
     model = build(name)
     last = attentions(model)[-1]
     if on_instance:
         setattr(last, method, print)
     else:
         last.__class__ = type("Custom", (type(last),), {method: lambda *_: None})
-    before, config = [type(module) for module in model.modules()], model.config
+    before, config, override = [type(module) for module in model.modules()], model.config, getattr(last, method)
+    if name != "wavlm":
+        with pytest.warns(UserWarning, match="keeps its dense position bias") as caught:
+            convert(model, "naive")
+        assert len(caught) == 1 and getattr(last, method) == override and last.backend == "naive"
+        return
     with pytest.raises(UnsupportedError, match=f"layers.1.* its {method} is not"):
         convert(model)
     assert [type(module) for module in model.modules()] == before and model.config is config

@@ -67,8 +67,8 @@ struct BackwardRows {
         tile_column(tile_column),
         row_mask(info.template row_mask<kColumns>(warp_row)),
         draws(call.dropout, batch_head()),
- scalar_term(call.scoring.term, work.batch, work.head),
- relative(call.scoring.term, work.corner(0), warp_row, call.q_len()) {}
+        scalar_term(call.scoring.term, work.batch, work.head),
+        relative(call.scoring.term, work.corner(0), warp_row, call.q_len()) {}
 
   INLINE int batch_head() const { return call.scheduler.batch_head(work.batch, work.head); }
 
@@ -96,14 +96,14 @@ struct BackwardRows {
       relative.template for_each<kColumns>(tile.planes.term, first_query(), first_key(), [&](int i, float term) {
         related[i] = fmaf(term, call.scoring.term.ratio, call.scoring.transformed(tile.scores[i]));
       });
-    Scalars sums;
+    Scalars sums(tile.scratch);
     if (row_mask.sees_all(call.visibility.blocks, tile.column + tile_column) &&
         !__any_sync(kWholeWarp, has_large_max) && !(TileScorer::MaskTile::kPresent && tile.reads_mask))
       pass<false>(tile, related, weights, grad_scores, sums);
     else pass<true>(tile, related, weights, grad_scores, sums);
     if constexpr (kLearnsScalars) {
       const Corner corner = {work.batch, work.head, tile.column + tile_column, work.row + warp_row};
-      sums.add_to(call.grad_term, tile.scratch, corner, rank(), call.q_len());
+      sums.add_to(call.grad_term, corner, rank(), call.q_len());
     }
   }
 
@@ -111,13 +111,8 @@ struct BackwardRows {
   INLINE void add_vector_gradients(int step, const Planes& planes, const TermScratch& scratch) {
     if constexpr (kLearnsVectors) {
       const Corner corner = work.corner(work.column_at(step));
-#if !X_NO_DQ
       if constexpr (ADDS_QUERY || !kOwnsKeys)
         Vectors::add_to_query(call.workspace, scratch, planes.term, batch_head(), corner.query);
-#endif
-#if X_NO_DT
-return;
-#endif
       if constexpr (kOwnsKeys) {
         const bool follows = step + 1 < work.steps && work.column_at(step + 1) == corner.query + kTileQ;
         vector_gradients.add_to_table(call.grad_term, scratch, planes.term, corner, rank(), follows);
@@ -175,7 +170,8 @@ return;
 
   // Only a careful pass handles the dense mask, the intervals' edges, and large maxima or biases.
   template <bool kCareful>
-  INLINE void pass(const Tile& tile, const Fragment<kColumns>& related, Operand<kColumns>& weights, Operand<kColumns>& grad_scores, Scalars& sums) {
+  INLINE void pass(const Tile& tile, const Fragment<kColumns>& related, Operand<kColumns>& weights,
+                   Operand<kColumns>& grad_scores, Scalars& sums) {
     const Corner corner = work.corner(tile.column);
     const auto terms = scalar_term.reader(tile.planes.term, corner, query_base(), key_base());
     const int first_row = work.row + warp_row, first_column = tile.column + tile_column;
@@ -205,7 +201,8 @@ return;
           const float transformed = call.scoring.transformed(tile.scores[i + e]);
           const float entry = terms.entry(query_step(i + e), key_step(i + e));
           float score = kHasVectorTerm ? related[i + e] : transformed;
-          if constexpr (kHasBias) score = fmaf(score, call.scoring.factor, own(bias) + terms.gated(entry, query_step(i + e)));
+          if constexpr (kHasBias)
+            score = fmaf(score, call.scoring.factor, own(bias) + terms.gated(entry, query_step(i + e)));
           if constexpr (kCareful) score -= own(row_max);
           const float exponent = fmaf(score, call.scoring.pending_scale() * kLog2E, -own(shift));
           const bool shown = !kCareful || (visible.shows(i + e) && mask_shows(tile, corner, i + e));
@@ -215,7 +212,8 @@ return;
           const float grad_logit = undropped * fmaf(grad_weight, kDropout ? call.dropout.keep_scale : 1.f, -own(delta));
           weight[e] = kept ? undropped : 0.f;
           grad_logits[i % 8 + e] = grad_logit;
-          if constexpr (kLearnsScalars) sums.note(i + e, terms.gated(grad_logit, query_step(i + e)), grad_logit * entry);
+          if constexpr (kLearnsScalars)
+            sums.note(i + e, terms.gated(grad_logit, query_step(i + e)), grad_logit * entry);
           grad_score[e] =
               cute::is_same_v<ScoreTransform, ScaleOnly> ? grad_logit : grad_logit * ScoreTransform::slope(transformed);
         }
@@ -223,11 +221,14 @@ return;
         grad_scores[i / 2] = Element::pack(grad_score[0], grad_score[1]);
       }
       report_bias(grad_logits, first_column + 2 * first, first_row);
+      if constexpr (kLearnsScalars) sums.post_block(first);
       if constexpr (kLearnsVectors) {
-        Element::Bits* const posted = &tile.scratch.element(query_base(), key_base() + 15 - (query_base() - first_query()));
+        Element::Bits* const posted =
+            &tile.scratch.element(query_base(), key_base() + 15 - (query_base() - first_query()));
         CUTE_UNROLL for (int i = first; i < first + 8; ++i) {
           const Pair pair = Element::pack(grad_logits[i % 8 & ~1], grad_logits[i % 8 | 1]);
-          posted[query_step(i) * (Vectors::Scratch::kPitch / kElementBytes) + key_step(i) - query_step(i) % 16] = Element::part(pair, i % 2);
+          posted[query_step(i) * (Vectors::Scratch::kPitch / kElementBytes) + key_step(i) - query_step(i) % 16] =
+              Element::part(pair, i % 2);
         }
       }
     }
@@ -243,7 +244,8 @@ return;
 
   INLINE bool mask_shows(const Tile& tile, const Corner& corner, int i) const {
     if constexpr (!TileScorer::MaskTile::kPresent) return true;
-    return !tile.reads_mask || tile.planes.mask.at(call.scoring.mask, corner, call.q_len(), query_base(), query_step(i), key_of(i));
+    return !tile.reads_mask ||
+           tile.planes.mask.at(call.scoring.mask, corner, call.q_len(), query_base(), query_step(i), key_of(i));
   }
 
   // Takes one 16x16 block whose rows are keys.
@@ -263,11 +265,6 @@ return;
       CUTE_UNROLL for (int n = 0; n < 4; ++n) words[n] = transposed(Stored::pack(block[2 * n], block[2 * n + 1]));
       transpose_in_quad(words);
       const int row = query + fragment_row(lane() / 2 % 2), column = key + lane() % 2 * 8;
-#if X_STCS
-      if (row < call.q_len() && key < call.k_len())
-        __stcs(reinterpret_cast<uint4*>(call.grad_bias.row(work.batch, work.head, row) + 2 * column), uint4{words[0], words[1], words[2], words[3]});
-      return;
-#endif
       if (row < call.q_len() && key < call.k_len())
         *reinterpret_cast<uint4*>(call.grad_bias.row(work.batch, work.head, row) + 2 * column) = {words[0], words[1],
                                                                                                   words[2], words[3]};

@@ -10,11 +10,6 @@ struct Dropout {
   float keep_scale;    // 1 / (1 - p)
 
   INLINE bool keeps(uint32_t pair_of_draws, int which) const {
-#if X_DPX
-    bool high, low;
-    __vibmax_u16x2(pair_of_draws, threshold | threshold >> 16, &high, &low);
-    return which ? high : low;
-#endif
     return (which ? pair_of_draws : pair_of_draws << 16) >= threshold;
   }
 };

@@ -30,7 +30,8 @@ struct ForwardRows {
   const Philox draws;
   OnlineSoftmax<kSumsRounded> softmax;
   // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
-  PerRow bias_max;  // over the visible keys so far; 0 stands for any that is moderate
+  PerRow bias_max;          // over the visible keys so far; 0 stands for any that is moderate
+  bool is_too_far = false;  // whether a slope leaves this tile no weight, so that nothing need be computed
 
   INLINE ForwardRows(const ForwardCall& call, const WorkTile<kTileK>& work, const RowMask<kTileK>& row_mask,
                      int warp_row)
@@ -56,11 +57,16 @@ struct ForwardRows {
     if constexpr (kHasBias) {
       const TermReader terms =
           scorer.term.reader(planes.term, work.corner(key), warp_row + fragment_row(0), fragment_column(0));
+      if constexpr (kTerm == Term::kSlope && !TileScorer::BiasTile::kPresent) {
+        is_too_far = is_settled() && softmax.underflows(scores, call.scoring.factor, terms.ceiling());
+        if (is_too_far) return;
+      }
       if (kSettles && is_first && starts_moderate(planes, terms, row_mask, key)) bias_max.own = 0;
       // Shifted and misaligned rows share one path: code that the main loop only jumps over still slows it.
       if (is_settled() && scorer.bias.pairs_aligned) {
-        scorer.template for_each_bias<Reads::kPairs>(
-            planes, [&](int i, float bias) { scores[i] = fmaf(scores[i], call.scoring.factor, bias + terms.at(8 * half_of(i), column_step(i))); });
+        scorer.template for_each_bias<Reads::kPairs>(planes, [&](int i, float bias) {
+          scores[i] = fmaf(scores[i], call.scoring.factor, bias + terms.at(8 * half_of(i), column_step(i)));
+        });
       } else {
         if (!is_settled()) watch_bias(planes, terms, row_mask, key, reads_mask);
         const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
@@ -75,6 +81,8 @@ struct ForwardRows {
 
   // Hides what the rows do not see, and moves their maxima.
   INLINE void update_max(Fragment<kTileK>& scores, const RowMask<kTileK>& row_mask, int key) {
+    softmax.has_moved = false;
+    if (is_too_far) return;
     row_mask.hide(scores, call.visibility.blocks, work.batch, work.head, first_row, key);
     softmax.update_max(scores, call.scoring.pending_scale());
   }
@@ -82,6 +90,13 @@ struct ForwardRows {
   // Turns those scores into weights that are not normalised yet.
   template <class Progress>
   INLINE void exponentiate(Fragment<kTileK>& scores, int key, Progress progress) {
+    if (is_too_far) {
+      CUTE_UNROLL for (int i = 0; i < kTileK / 2; ++i) {
+        asm volatile("and.b32 %0, %0, 0;" : "+f"(scores[i]));  // in place, or ptxas spills
+        progress(i + 1);
+      }
+      return;
+    }
     softmax.exponentiate(scores, call.scoring.pending_scale(), progress);
     draws.drop(call.dropout, scores, first_row, key);
   }
@@ -133,13 +148,15 @@ struct ForwardRows {
   INLINE PerRow bias_shift() const { return {bias_max.own == minus_infinity() ? 0 : bias_max.own}; }
 
   // Spares most first tiles the search for their maximum.
-  INLINE bool starts_moderate(const Planes& planes, const TermReader& terms, const RowMask<kTileK>& row_mask, int key) const {
+  INLINE bool starts_moderate(const Planes& planes, const TermReader& terms, const RowMask<kTileK>& row_mask,
+                              int key) const {
     if constexpr (TileScorer::MaskTile::kPresent) return false;
     auto starts = [&](int half) { return is_moderate(scorer.bias_pair(planes, terms, half, 0).x); };
     return row_mask.sees_all(call.visibility.blocks, key) && __all_sync(kWholeWarp, starts(0) & starts(1));
   }
 
-  INLINE void watch_bias(const Planes& planes, const TermReader& terms, const RowMask<kTileK>& row_mask, int key, bool reads_mask) {
+  INLINE void watch_bias(const Planes& planes, const TermReader& terms, const RowMask<kTileK>& row_mask, int key,
+                         bool reads_mask) {
     const auto visible = row_mask.bits(call.visibility.blocks, work.batch, work.head, first_row, key);
     const float before = bias_shift().own;
     float top = bias_max.own;

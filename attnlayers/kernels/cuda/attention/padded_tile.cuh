@@ -51,7 +51,7 @@ struct PaddedTile {
   INLINE void gather(const View& from, const Corner& corner, int dim, int thread, SourceRow source_row) {
     const int own_offset = thread % kLanes * 16, width = dim * kElementBytes - own_offset;
     const char* const head = from.row(corner.batch, corner.head, 0) + own_offset;
-#pragma unroll kRowBytes > 128 ? 1 : 4
+#pragma unroll kRowBytes> 128 ? 1 : 4
     for (int row = thread / kLanes; row < kRows; row += kThreads / kLanes) {
       const int source = source_row(row);
       CUTE_UNROLL for (int offset = 0; offset < kRowBytes; offset += kLanes * 16)
@@ -68,8 +68,8 @@ struct PaddedTile {
 
   template <int kThreads>
   INLINE void zero(int thread) {
-    CUTE_NO_UNROLL for (int piece = thread; piece < sizeof(bytes) / 16; piece += kThreads)
-        reinterpret_cast<uint4*>(bytes)[piece] = {};
+    CUTE_NO_UNROLL for (int piece = thread; piece < sizeof(bytes) / 16;
+                        piece += kThreads) reinterpret_cast<uint4*>(bytes)[piece] = {};
   }
 
   // These write and read a warp's 16 rows.

@@ -11,10 +11,6 @@ enum class Varies { kAbsent, kByQuery, kByKey, kByBoth };
 INLINE int skew_of(const char* address) { return reinterpret_cast<uint64_t>(address) % 16; }
 
 INLINE void copy_piece(char* target, const char* source) {
-#if X_EVICT
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, 0x12F0000000000000;" ::"r"(cute::cast_smem_ptr_to_uint(target)), "l"(source) : "memory");
-  return;
-#endif
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(cute::cast_smem_ptr_to_uint(target)),
                "l"(source)
                : "memory");
@@ -106,10 +102,10 @@ struct PlaneTile {
                           fragment_column(0) * sizeof(Bits);
         }
       }
-      pairs_aligned = kRows == 0 || (reinterpret_cast<uint64_t>(plane.data) | plane.batch_stride |
-                                                      plane.head_stride | plane.row_stride) %
-                                                             sizeof(Pair) ==
-                                                         0;
+      pairs_aligned = kRows == 0 || (reinterpret_cast<uint64_t>(plane.data) | plane.batch_stride | plane.head_stride |
+                                     plane.row_stride) %
+                                            sizeof(Pair) ==
+                                        0;
     }
 
     // The thread's n-th pair of a row.

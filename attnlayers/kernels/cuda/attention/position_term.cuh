@@ -21,12 +21,13 @@ struct PositionTerm {
   int offset_stride, entries, dim;
   float ratio;  // of its scale to `Scoring::factor`
 
-  // n on the main diagonal, before it is clamped.
-  INLINE int64_t shift(int batch) const { return center - (offset ? offset[batch * offset_stride] : 0); }
+  // n on a diagonal, not yet clamped to the table. It is kept where adding any length cannot overflow.
+  INLINE int entry(int batch, int diagonal) const {
+    return clamp<int64_t>(center - (offset ? offset[batch * offset_stride] : 0) + diagonal, -(1 << 30), 1 << 30);
+  }
 
-  // The same for the diagonal of a tile's last query and first key. Far outside the table, it stays just outside.
   INLINE int first_entry(const Corner& corner, int tile_q) const {
-    return clamp<int64_t>(shift(corner.batch) + corner.key - corner.query - (tile_q - 1), -1024, entries);
+    return entry(corner.batch, corner.key - corner.query - (tile_q - 1));
   }
 };
 
@@ -83,11 +84,11 @@ constexpr float kNoAddend = -0.f;
 template <int kTileQ, int kTileK>
 struct ScalarTerm {
   float slope;
-  int64_t shift;
+  int shift;
 
   INLINE ScalarTerm(const PositionTerm& term, int batch, int head) {
     if constexpr (kTerm == Term::kSlope)
-      slope = *reinterpret_cast<const float*>(term.table.row(batch, head, 0)), shift = term.shift(batch);
+      slope = *reinterpret_cast<const float*>(term.table.row(batch, head, 0)), shift = term.entry(batch, 0);
   }
 
   // Goes by steps from a thread's first element. Elements on one diagonal share their load or their product.
@@ -104,6 +105,9 @@ struct ScalarTerm {
     }
     INLINE float at(int query_step, int key_step) const { return gated(entry(query_step, key_step), query_step); }
 
+    // No element of the thread's has more than this, if the slope is positive.
+    INLINE float ceiling() const { return -slope * fmaxf(fmaxf(distance - 8, -distance - kTileK), 0); }
+
     // As for a bias tensor, the lowest float hides a key. That shows only in a row without a moderate bias.
     INLINE float hiding_at(int query_step, int key_step) const {
       const float value = at(query_step, key_step);
@@ -113,7 +117,8 @@ struct ScalarTerm {
 
   INLINE Reader reader(const TermTile<kTileQ, kTileK>& tile, const Corner& corner, int query, int key) const {
     if constexpr (kHasScalarTable) return {tile.table + (key - query + kTileQ - 1), tile.gates + query};
-    if constexpr (kHasScalarTerm) return {nullptr, nullptr, slope, float(shift + (corner.key + key - corner.query - query))};
+    if constexpr (kHasScalarTerm)
+      return {nullptr, nullptr, slope, float(shift + (corner.key + key - corner.query - query))};
     return {};
   }
 };

@@ -48,7 +48,6 @@ def _kernel(
         "UNION_PARTS": MOST_PARTS if variant.union else 1,
         "TERM": variant.term.value,
         "LAST_TILE_FIRST": int(variant.term is Term.SLOPE and direction == "forward"),
-        "RELATIVE_GROUP": 16,
         "TILE_Q": tiling.tile_q,
         "TILE_K": tiling.tile_k,
         "STAGES": tiling.stages,

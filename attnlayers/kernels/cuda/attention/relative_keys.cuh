@@ -7,30 +7,43 @@
 // For a fragment whose rows are queries. Row r finds its column c in column c + 15 - r of the product.
 template <int kTileQ, int kTileK>
 struct RelativeByQuery {
-  static constexpr int kDepth = kHasVectorTerm ? HEAD_DIM * kElementBytes / 32 : 1;
+  static constexpr int kDepth = HEAD_DIM * kElementBytes / 32;
+  static constexpr bool kKeepsQueries = kHasVectorTerm && kElementBytes == 2;  // float32 reads them for each tile
 
-  Factor<Element> queries[kDepth];
+  const char* sources[2];
+  int row_bytes;
+  Factor<Element> queries[kKeepsQueries ? kDepth : 1];
 
-  INLINE RelativeByQuery(const PositionTerm& term, const Corner& corner, int warp_row, int q_len) {
-    CUTE_UNROLL for (int word = 0; kHasVectorTerm && word < 4 * kDepth; ++word) {
-      const int row = corner.query + warp_row + fragment_row(word % 2), byte = word / 2 * 16;
-      const char* source = term.query.row(corner.batch, corner.head, row) + byte + lane() % 4 * 4;
-      const bool exists = row < q_len && byte < term.dim * kElementBytes;
-      queries[word / 4].words[word % 4] = exists ? *reinterpret_cast<const uint32_t*>(source) : 0;
+  INLINE RelativeByQuery(const PositionTerm& term, const Corner& corner, int warp_row, int q_len)
+      : row_bytes(term.dim * kElementBytes) {
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = min(corner.query + warp_row + fragment_row(half), q_len - 1);
+      sources[half] = term.query.row(corner.batch, corner.head, row) + lane() % 4 * 4;
     }
+    CUTE_UNROLL for (int depth = 0; kKeepsQueries && depth < kDepth; ++depth) queries[depth] = read_queries(depth);
+  }
+
+  INLINE Factor<Element> read_queries(int depth) const {
+    Factor<Element> rows;
+    CUTE_UNROLL for (int word = 0; word < 4; ++word) {
+      const int byte = 32 * depth + word / 2 * 16;
+      rows.words[word] = byte < row_bytes ? *reinterpret_cast<const uint32_t*>(sources[word % 2] + byte) : 0;
+    }
+    return rows;
   }
 
   // Calls use(i, the term of element i), for a fragment that starts at this query and key of the tile.
   template <int kColumns, class Use>
   INLINE void for_each(const VectorTile<kTileQ, kTileK>& tile, int query, int key, Use use) const {
-    constexpr int kElements = kColumns / 2, kGroup = RELATIVE_GROUP;  // a group's products are independent, and overlap
+    constexpr int kElements = kColumns / 2, kGroup = 16;  // a group's products are independent, and overlap
     const auto& entries = tile.table.from(key - query + kTileQ - 16);
     const int skew = 7 - fragment_row(0);
     Fragment<kColumns + 16> products[1] = {};
     CUTE_UNROLL for (int first = 0; first < kElements; first += kGroup) {
       const int end = min(first + kGroup, kElements);
-      CUTE_UNROLL for (int depth = 0; depth < kDepth; ++depth) {
-        Factor<Element> rows[1] = {queries[depth]}, columns;
+#pragma unroll kKeepsQueries ? kDepth : 2
+      for (int depth = 0; depth < kDepth; ++depth) {
+        Factor<Element> rows[1] = {kKeepsQueries ? queries[depth] : read_queries(depth)}, columns;
         rows[0].prepare();
         CUTE_UNROLL for (int i = first ? first + 8 : 0; i < end + 8; i += 8) {
           entries.template read<false, false>(columns.words, 2 * i, 32 * depth);

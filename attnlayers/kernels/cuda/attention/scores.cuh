@@ -1,4 +1,5 @@
-// From q·k to the logits of the softmax: transform, scale, position term, bias and dense mask, as the variant's macros select.
+// From q·k to the logits of the softmax: transform, scale, position term, bias and dense mask, as the variant's macros
+// select.
 #pragma once
 #include "planes.cuh"
 #include "position_term.cuh"
@@ -33,12 +34,12 @@ struct Scorer {
     TermTile<kTileQ, kTileK> term;
 
     template <int kThreads, class Work>
-    INLINE void stage(const Scoring& scoring, const Work& work, int step, int q_len, int k_len, int thread) {
-      if constexpr (!kStaged) return;
-      const Corner corner = work.corner(work.column_at(step));
+    INLINE void stage(const Scoring& scoring, const Work& work, int step, const Corner& corner, int q_len, int k_len,
+                      int thread) {
       term.template stage<kThreads>(scoring.term, corner, work.real_queries(), thread);
       bias.template stage<kThreads>(scoring.bias, scoring.bias_end, corner, q_len, k_len, thread);
-      if (work.reads_mask(step)) mask.template stage<kThreads>(scoring.mask, scoring.mask_end, corner, q_len, k_len, thread);
+      if (work.reads_mask(step))
+        mask.template stage<kThreads>(scoring.mask, scoring.mask_end, corner, q_len, k_len, thread);
     }
   };
 
@@ -47,7 +48,9 @@ struct Scorer {
   ScalarTerm<kTileQ, kTileK> term;
 
   INLINE Scorer(const Scoring& scoring, const Corner& corner, int warp_row, int q_len)
-      : bias(scoring.bias, corner, warp_row, q_len), mask(scoring.mask, corner, warp_row, q_len), term(scoring.term, corner.batch, corner.head) {}
+      : bias(scoring.bias, corner, warp_row, q_len),
+        mask(scoring.mask, corner, warp_row, q_len),
+        term(scoring.term, corner.batch, corner.head) {}
 
   INLINE void transform(const Scoring& scoring, Fragment<kTileK>& scores) const {
     CUTE_UNROLL for (float& score : scores) score = scoring.transformed(score);
@@ -74,7 +77,8 @@ struct Scorer {
   }
 
   // The largest bias among a thread's `visible` columns of one row. The loop stays rolled, which takes no registers.
-  INLINE float largest_bias(const Tiles& tiles, const TermReader& terms, bool reads_mask, int half, uint64_t visible) const {
+  INLINE float largest_bias(const Tiles& tiles, const TermReader& terms, bool reads_mask, int half,
+                            uint64_t visible) const {
     float largest = minus_infinity();
 #pragma unroll 2
     for (int n = 0; n < kTileK / 8; ++n, visible >>= 2) {

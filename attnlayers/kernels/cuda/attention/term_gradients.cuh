@@ -6,6 +6,9 @@
 
 constexpr bool kLearnsScalars = TERM_GRADIENT && kHasScalarTerm, kLearnsVectors = TERM_GRADIENT && kHasVectorTerm;
 
+// Among those that compute.
+INLINE int own_warp() { return uniform(threadIdx.x / 32 % WARPS); }
+
 // Both are zeroed float32, (batch or 1, heads, slots). For deterministic sums each writer has a slot of its own.
 struct TermGradients {
   View by_diagonal, by_query;  // a slot holds (diagonals, HEAD_DIM or 1), and the gate's (q_len)
@@ -20,10 +23,13 @@ struct ScalarGradients {
     alignas(16) float rows[WARPS][8][kWidth];
   };
 
+  float (&rows)[8][kWidth];
   // A thread first adds up its two rows.
   float by_diagonal[kWidth / 4], by_query[kColumns / 4];
 
-  INLINE ScalarGradients() {
+  template <class AnyScratch>
+  INLINE explicit ScalarGradients(AnyScratch& scratch)
+      : rows(reinterpret_cast<Scratch&>(scratch).rows[kLearnsScalars ? own_warp() : 0]) {
     CUTE_UNROLL for (float& sum : by_diagonal) sum = kNoAddend;
     CUTE_UNROLL for (float& sum : by_query) sum = kNoAddend;
   }
@@ -33,35 +39,44 @@ struct ScalarGradients {
     by_query[2 * (i / 4) + i % 2] += grad_gate;
   }
 
+  // Once the eight elements from `first` on are noted, the diagonals that they complete leave the registers.
+  INLINE void post_block(int first) {
+    post(by_diagonal, first / 2, first + 8 < kColumns / 2 ? first / 2 + 4 : kWidth / 4);
+  }
+
   // `corner` is the fragment's.
-  INLINE void add_to(const TermGradients& to, Scratch& scratch, const Corner& corner, int rank, int q_len) const {
-    const int warp = threadIdx.x / 32 % WARPS, slot = rank * WARPS + warp;
+  INLINE void add_to(const TermGradients& to, const Corner& corner, int rank, int q_len) {
+    const int slot = rank * WARPS + own_warp();
     auto add = [&](const View& sums, int at, int count, float sum) {
-      if (unsigned(at) < count) atomicAdd(reinterpret_cast<float*>(sums.row(corner.batch, corner.head, slot)) + at, sum);
+      if (unsigned(at) < count)
+        atomicAdd(reinterpret_cast<float*>(sums.row(corner.batch, corner.head, slot)) + at, sum);
     };
     const int highest = corner.key - corner.query + 15 - to.first_diagonal;
-    sum_rows<1>(by_diagonal, scratch.rows[warp],
-                [&](int at, float sum) { add(to.by_diagonal, highest - at, to.diagonals, sum); });
-    if constexpr (kIsGated)
-      sum_rows<0>(by_query, scratch.rows[warp],
-                  [&](int at, float sum) { add(to.by_query, corner.query + at, q_len, sum); });
+    sum_rows<1, kWidth>([&](int at, float sum) { add(to.by_diagonal, highest - at, to.diagonals, sum); });
+    if constexpr (kIsGated) {
+      post(by_query, 0, kColumns / 4);
+      sum_rows<0, kColumns>([&](int at, float sum) { add(to.by_query, corner.query + at, q_len, sum); });
+    }
   }
 
  private:
+  INLINE void post(const float* own, int first, int end) {
+    CUTE_UNROLL for (int n = first; n < end; n += 2) reinterpret_cast<float2&>(
+        rows[fragment_row(0)][fragment_column(2 * n)]) = {own[n], own[n + 1]};
+  }
+
   // Calls use(column, sum) over the warp's eight rows, each moved kSkew columns further left than the one before.
-  template <int kSkew, int N, class Use>
-  static INLINE void sum_rows(const float (&own)[N], float (&rows)[8][kWidth], Use use) {
-    CUTE_UNROLL for (int n = 0; n < N; n += 2)
-        reinterpret_cast<float2&>(rows[fragment_row(0)][fragment_column(2 * n)]) = {own[n], own[n + 1]};
+  template <int kSkew, int kPosted, class Use>
+  INLINE void sum_rows(Use use) const {
     __syncwarp();
-    CUTE_UNROLL for (int first = 0; first < 4 * N + 7 * kSkew; first += 32) {
+    CUTE_UNROLL for (int first = 0; first < kPosted + 7 * kSkew; first += 32) {
       const int column = first + lane();
       float sum = kNoAddend;
       CUTE_UNROLL for (int row = 0; row < 8; ++row) {
         const int from = column - kSkew * (7 - row);
-        if (unsigned(from) < 4 * N) sum += rows[row][from];
+        if (unsigned(from) < kPosted) sum += rows[row][from];
       }
-      if (column < 4 * N + 7 * kSkew) use(column, sum);
+      if (column < kPosted + 7 * kSkew) use(column, sum);
     }
     __syncwarp();
   }
@@ -84,7 +99,7 @@ struct VectorGradients {
   static INLINE void add_to_query(const Workspace& workspace, const Scratch& scratch, const Term& term, int batch_head,
                                   int first_query) {
     constexpr int kColumns = HEAD_DIM % 64 == 0 && HEAD_DIM / 64 * kQueryBlocks >= WARPS ? 64 : 32;
-    CUTE_NO_UNROLL for (int piece = warp(); piece < HEAD_DIM / kColumns * kQueryBlocks; piece += WARPS) {
+    CUTE_NO_UNROLL for (int piece = own_warp(); piece < HEAD_DIM / kColumns * kQueryBlocks; piece += WARPS) {
       const int query = piece % kQueryBlocks * 16, column = piece / kQueryBlocks * kColumns;
       Fragment<kColumns> grad_query[1] = {};
       const auto& posted = scratch.from(query);
@@ -103,7 +118,7 @@ struct VectorGradients {
   // that one `follows`, their sums stay in registers.
   INLINE void add_to_table(const TermGradients& to, const Scratch& scratch, const Term& term, const Corner& corner,
                            int slot, bool follows) {
-    const int own_row = warp() % kQueryBlocks * 16, column = warp() / kQueryBlocks * kKeptColumns;
+    const int own_row = own_warp() % kQueryBlocks * 16, column = own_warp() / kQueryBlocks * kKeptColumns;
     const auto& posted = scratch.from(0, own_row);
     const auto& queries = term.queries.from(0, column);
 #pragma unroll kElementBytes == 2 ? 16 : 1
@@ -117,21 +132,22 @@ struct VectorGradients {
     }
     float* const table = reinterpret_cast<float*>(to.by_diagonal.row(corner.batch, corner.head, slot)) + column;
     const int first = corner.key - corner.query - (kTileQ - 1) + own_row - to.first_diagonal;
-    CUTE_UNROLL for (int span = kSpans - 1; span >= 0; --span) {
-      if (span == kSpans - 1 || !follows) add_rows(sums[span], table, first + span * kTileQ, to.diagonals);
-      CUTE_UNROLL for (int i = 0; i < kKeptColumns / 2; ++i) sums[span][i] = span && follows ? sums[max(span - 1, 0)][i] : 0;
+    CUTE_NO_UNROLL for (int span = kSpans - 1; span >= 0; --span) {
+      add_rows(sums[kSpans - 1], table, first + span * kTileQ, to.diagonals);
+      CUTE_UNROLL for (int n = kSpans - 1; n >= 0; --n) CUTE_UNROLL for (int i = 0; i < kKeptColumns / 2; ++i)
+          sums[n][i] = n ? sums[max(n - 1, 0)][i] : 0;
+      if (follows) break;
     }
   }
 
  private:
-  static INLINE int warp() { return uniform(threadIdx.x / 32 % WARPS); }
-
   static INLINE void add_rows(const Fragment<kKeptColumns>& rows, float* table, int first_row, int row_count) {
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
       const int row = first_row + fragment_row(half);
       if (unsigned(row) >= row_count) continue;
+      float* const start = table + int64_t(row) * HEAD_DIM + fragment_column(0);
       CUTE_UNROLL for (int i = 2 * half; i < kKeptColumns / 2; i += 4) {
-        float* const target = table + int64_t(row) * HEAD_DIM + fragment_column(i);
+        float* const target = start + column_step(i);
 #if __CUDA_ARCH__ >= 900
         asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(rows[i]), "f"(rows[i + 1]));
 #else

@@ -102,7 +102,8 @@ struct WorkTileInfo {
   template <int kColumns>
   INLINE RowMask<kColumns> row_mask(int warp_row) const {
     RowMask<kColumns> mask;
-    CUTE_UNROLL for (int n = 0; n < 2 * kParts; ++n) mask.ranges[n / 2][n % 2] = ranges[n / 2][warp_row + fragment_row(n % 2)];
+    CUTE_UNROLL for (int n = 0; n < 2 * kParts; ++n) mask.ranges[n / 2][n % 2] =
+        ranges[n / 2][warp_row + fragment_row(n % 2)];
     return mask;
   }
 
@@ -111,7 +112,8 @@ struct WorkTileInfo {
     const auto [batch, head, rank, split] = scheduler.locate(index);
     const Intervals& intervals = visibility.intervals;
     WorkTile<kTileColumns> next = {batch, head};
-    next.row = kTileRows * row_tile(visibility.blocks, batch, head, kOwnsKeys ? scheduler.first_rank + rank : rank, scheduler.row_tiles);
+    next.row = kTileRows * row_tile(visibility.blocks, batch, head, kOwnsKeys ? scheduler.first_rank + rank : rank,
+                                    scheduler.row_tiles);
     next.key_head = scheduler.heads_per_key_head.divide(head).quotient;
     next.split = split, next.index = index;
     next.real = intervals.sample(batch);
@@ -145,7 +147,8 @@ struct WorkTileInfo {
       ranges[part][row] = columns;
       if (!columns.is_empty()) seen = hull(seen, columns);
     };
-    if (kParts == 1 && kTileRows % 32 == 0 && intervals.is_band()) {  // straight code, since short work tiles wait for this
+    if (kParts == 1 && kTileRows % 32 == 0 &&
+        intervals.is_band()) {  // straight code, since short work tiles wait for this
       CUTE_UNROLL for (int row = 0; row < kTileRows; row += 32)
           note(row + lane(), intervals.band_of(next.real, next.row + row + lane()));
     } else {

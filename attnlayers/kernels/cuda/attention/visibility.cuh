@@ -23,8 +23,8 @@ struct Sample {
 };
 
 struct Intervals {
-  Span columns, rows;              // (batch)
-  Span per_row;                    // (parts, batch or 1, period)
+  Span columns, rows;  // (batch)
+  Span per_row;        // (parts, batch or 1, period)
   int64_t start_part_stride, end_part_stride;
   int parts;
   int start_stride, end_stride;    // of per_row, between samples
@@ -49,8 +49,8 @@ struct Intervals {
     if (row >= row_count || (part > 0 && part >= parts)) return {0, 0};
     if (row >= period) row %= period;
     const Range band = band_of(sample, row);
-    const Range own =
-        per_row.read(part * start_part_stride + int64_t(batch) * start_stride + row, part * end_part_stride + int64_t(batch) * end_stride + row, column_count);
+    const Range own = per_row.read(part * start_part_stride + int64_t(batch) * start_stride + row,
+                                   part * end_part_stride + int64_t(batch) * end_stride + row, column_count);
     return {max(own.start, band.start), min(own.end, band.end)};
   }
 };
@@ -72,7 +72,8 @@ struct Visibility {
   Blocks blocks;
 
   INLINE bool reads_memory() const {
-    return kSparse || kListsMask || !intervals.columns.is_open() || !intervals.rows.is_open() || !intervals.per_row.is_open();
+    return kSparse || kListsMask || !intervals.columns.is_open() || !intervals.rows.is_open() ||
+           !intervals.per_row.is_open();
   }
 };
 
@@ -107,7 +108,8 @@ struct RowMask {
       int last = 0;
       visible.rows[half] = 0;
       CUTE_UNROLL for (const auto& part : ranges) {
-        visible.rows[half] |= within(part[half].relative_to(first_column));
+        const Range range = part[half].relative_to(first_column);
+        if (kParts == 1 || (max(range.start, 0) < min(range.end, kColumns))) visible.rows[half] |= within(range);
         last = max(last, part[half].end);
       }
       if (!kSparse || !blocks.layout || !visible.rows[half]) continue;

@@ -54,7 +54,7 @@ struct Shared {
 INLINE void load_queries(const Params& p, Shared& shared) {
   ZeroingLoader loader{shared.padded_queries_landed};
   unsigned turn = 0;
-  shared.queue.lead(p.call.scheduler, p.call.visibility, [&](const Work& work) {
+  shared.queue.start(p.call.scheduler, p.call.visibility, [&](const Work& work) {
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int query = work.column_at(step), slot = shared.query_pipeline.slot(turn);
       Barrier& filled = shared.query_pipeline.full_barrier(turn);
@@ -146,7 +146,9 @@ struct Consumer {
       pin(grad_weights);
       const auto& planes = shared.queue.await_planes(turn);
       if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
-      rows.differentiate({query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores, grad_weights}, weights, grad_scores);
+      rows.differentiate(
+          {query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores, grad_weights},
+          weights, grad_scores);
       if constexpr (!kLearnsVectors) shared.queue.release_planes(turn);
       if constexpr (kPostsScores) post(weights, grad_scores);
 
@@ -169,14 +171,6 @@ struct Consumer {
         pin(grad_value);
         if constexpr (!kSharesKeys) pin(weights), pin(grad_scores);
       };
-      auto add_vector_gradients = [&] {
-        await_consumers();
-        rows.add_vector_gradients(step, planes, shared.term_scratch);
-        shared.queue.release_planes(turn);
-      };
-#ifndef X_UNDER
-#define X_UNDER 0
-#endif
       ping_pong.await(PingPongOn::kMma);
       if (kAddsQuery && step > 0) {
         Fragment<kQueryColumns> grad_query;
@@ -184,16 +178,18 @@ struct Consumer {
         issue_keys();
         cute::warpgroup_wait<2>();
         add_previous_query(grad_query);
-        if constexpr (kLearnsVectors && X_UNDER) add_vector_gradients();
         await_keys();
       } else {
         issue_keys();
-        if constexpr (kLearnsVectors && X_UNDER) add_vector_gradients();
         await_keys();
       }
       shared.query_pipeline.consumer_release_thread(turn);
       if constexpr (kSharesKeys && !kAddsQuery) shared.posted_pipeline.consumer_release(turn);
-      if constexpr (kLearnsVectors && !X_UNDER) add_vector_gradients();
+      if constexpr (kLearnsVectors) {
+        await_consumers();
+        rows.add_vector_gradients(step, planes, shared.term_scratch);
+        shared.queue.release_planes(turn);
+      }
       previous_query = query;
     }
     ping_pong.pass(PingPongOn::kMma);
@@ -221,6 +217,6 @@ struct Consumer {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_hopper_backward(const __grid_constant__ Params p) {
   run_roles<Shared>([&](Shared& shared) { load_queries(p, shared); }, [&](Shared& shared) { load_keys(p, shared); },
-                    [&](Shared& shared) { shared.queue.load_planes(p.call.scoring, p.call.q_len(), p.call.k_len()); },
+                    [&](Shared& shared) { shared.queue.assist(p.call, p.call.q_len(), p.call.k_len()); },
                     [&](Shared& shared, int group) { Consumer{p.call, shared, PingPong(group)}.run(); });
 }

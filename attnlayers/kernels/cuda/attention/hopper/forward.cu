@@ -45,7 +45,7 @@ struct Shared {
 // Their padding needs no cleaning: it only reaches scores that are then hidden.
 INLINE void load_queries_and_keys(const Params& p, Shared& shared) {
   unsigned query_turn = 0, turn = 0;
-  shared.queue.lead(p.call.scheduler, p.call.visibility, [&](const Work& work) {
+  shared.queue.start(p.call.scheduler, p.call.visibility, [&](const Work& work) {
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int key = work.column_at(step);
       shared.key_pipeline.producer_acquire(turn);
@@ -214,11 +214,12 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_hopper_forward(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_hopper_forward(
+    const __grid_constant__ Params p) {
   const Intervals& intervals = p.call.visibility.intervals;
   if (threadIdx.x == 32) p.key.prefetch(), p.query.prefetch(), p.value.prefetch();
-  run_roles<Shared>(
-      [&](Shared& shared) { load_queries_and_keys(p, shared); }, [&](Shared& shared) { load_values(p, shared); },
-      [&](Shared& shared) { shared.queue.load_planes(p.call.scoring, intervals.row_count, intervals.column_count); },
-      [&](Shared& shared, int group) { Consumer{p.call, shared, PingPong(group)}.run(); });
+  run_roles<Shared>([&](Shared& shared) { load_queries_and_keys(p, shared); },
+                    [&](Shared& shared) { load_values(p, shared); },
+                    [&](Shared& shared) { shared.queue.assist(p.call, intervals.row_count, intervals.column_count); },
+                    [&](Shared& shared, int group) { Consumer{p.call, shared, PingPong(group)}.run(); });
 }

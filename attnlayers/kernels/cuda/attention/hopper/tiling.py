@@ -31,7 +31,8 @@ def _tile_bytes(rows: int, columns: int) -> int:
 def _layout(variant: Variant, tiling: Tiling, owns_keys: bool, tiles: int, widths: set[int], **macros: int) -> Layout:
     consumers = tiling.warps // 4
     # The producers' and the consumers' registers together fill the multiprocessor's 64K.
-    of_two = (40, 232) if variant.has_planes or variant.sparse or variant.union else (24, 240)
+    stages_planes = variant._replace(term=Term.NONE).has_planes
+    of_two = (40, 232) if stages_planes or variant.sparse or variant.union else (24, 240)
     producers, computers = {1: (40, 216), 3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
     macros |= {"CONSUMERS": consumers, "PRODUCER_REGISTERS": producers, "CONSUMER_REGISTERS": computers}
     macros |= {"PLANE_STAGES": tiling.plane_stages, "EVICTS_FIRST": int(consumers == 1 and not variant.fine)}
@@ -54,6 +55,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
     queries = tiling.owned_stages * _tile_bytes(tiling.tile_q, head_dim)
     streamed = tiling.stages * (_tile_bytes(tiling.tile_k, head_dim) + _tile_bytes(tiling.tile_k, value_dim))
     is_crowded = tiling.warps == 16 and tiling.tile_k > 64  # scores and weights do not fit side by side
+    is_crowded |= variant.term is Term.VECTORS
     return _layout(
         variant,
         tiling,
@@ -69,7 +71,11 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
 
 def _forward_ping_pong(variant: Variant, consumers: int, is_crowded: bool) -> int:
     dim = max(variant.head_dim, variant.value_dim)
-    if consumers == 1 or dim > (64 if variant.transforms_scores or variant.dropout else 128):
+    if (
+        consumers == 1
+        or variant.term is Term.VECTORS
+        or dim > (64 if variant.transforms_scores or variant.dropout else 128)
+    ):
         return _NO_PING_PONG  # long products keep the consumers out of step by themselves
     exponentials_limit = variant.is_light and dim <= 64 and (consumers == 2 or is_crowded)
     return _ON_EXP if exponentials_limit else _ON_MMA
@@ -80,7 +86,7 @@ def _consumers(variant: Variant, size: SizeClass) -> int:
     dim = max(variant.head_dim, variant.value_dim)
     if size is SizeClass.SMALL or variant.fine:
         return 1
-    if size is SizeClass.MEDIUM or dim > 64 or not variant.is_light or variant.sparse:
+    if size is SizeClass.MEDIUM or dim > 64 or not variant.is_light or variant.sparse or variant.term is not Term.NONE:
         return 2
     return 3 if size is SizeClass.LARGE and dim > 32 and variant.is_plain else 4  # where four would halve tile_k
 
@@ -118,8 +124,9 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
     query_columns = dim if tiling.tile_q == 128 else dim // 2
     owned = 2 * tiling.owned_stages * _tile_bytes(tiling.tile_k, dim)
     streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(variant, tiling))
-    # With dropout the tensor cores are not the limit, and a term's vectors keep the consumers in step.
-    takes_turns = not variant.dropout and variant.term is not Term.VECTORS
+    takes_turns = not (
+        variant.dropout or variant.learns_term or variant.term is Term.VECTORS
+    )  # else the tensor cores are not the limit
     posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
     return _layout(
         variant,
@@ -142,12 +149,8 @@ def backward(variant: Variant) -> Layout:
     is_crowded = variant.has_planes and (variant.dropout or variant.transforms_scores)
     most_dims = 0 if variant.fine else 64 if variant.term is Term.VECTORS else 96 if is_crowded else 128
     tile_k = 128 if variant.head_dim <= most_dims else 64
-    tile_q = (
-        128
-        if variant.head_dim <= 64
-        and not (variant.has_planes or variant.transforms_scores or variant.dropout or variant.fine or variant.union)
-        else 64
-    )
+    is_bare = variant._replace(sparse=False, term=Term.NONE).is_plain and not variant.fine
+    tile_q = 128 if variant.head_dim <= 64 and is_bare and variant.term in (Term.NONE, Term.SLOPE, Term.SCALARS) else 64
     depths = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1), (1, 1))
     tilings = (Tiling(tile_q, tile_k, 8, *depth, plane_stages=planes) for planes in (2, 1) for depth in depths)
     return first_that_fits(variant, (backward_layout(variant, tiling) for tiling in tilings))

@@ -1,7 +1,8 @@
 // The frame of a persistent, warp-specialised kernel.
 //
 // Warpgroup 0 is the producer. Its first warp leads: it takes work tiles and posts them. The second follows, and the
-// other two stage the bias, the dense mask and the position term. All later warpgroups are consumers.
+// other two stage the bias, the dense mask and the position term. A union takes so long to plan that the third leads,
+// if it has nothing to stage. All later warpgroups are consumers.
 #pragma once
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -14,7 +15,7 @@ constexpr int kConsumers = CONSUMERS, kConsumerWarps = 4 * kConsumers;
 template <int kTileQ, int kTileK>
 struct WorkQueue {
   static constexpr int kPlaneThreads = 64;
-  static constexpr bool kHasPlanes = Scorer<kTileQ, kTileK>::kStaged;
+  static constexpr bool kHasPlanes = Scorer<kTileQ, kTileK>::kStaged, kLeadsApart = kParts > 1 && !kHasPlanes;
   using Info = WorkTileInfo<kOwnsKeys ? kTileK : kTileQ, kOwnsKeys ? kTileQ : kTileK>;
   using Work = decltype(Info::work);
   using Planes = typename Scorer<kTileQ, kTileK>::Tiles;
@@ -26,7 +27,14 @@ struct WorkQueue {
 
   INLINE void init() {
     plane_pipeline.init(kPlaneThreads, 32 * kConsumerWarps);
-    info_pipeline.init(32, 32 * kConsumerWarps + 32 + (kHasPlanes ? kPlaneThreads : 0));
+    info_pipeline.init(32, 32 * kConsumerWarps + 32 + (kHasPlanes ? kPlaneThreads : 32 * kLeadsApart));
+  }
+
+  // For the first warp, which calls body(work) for every work tile that is not empty.
+  template <class Body>
+  INLINE void start(const TileScheduler& scheduler, const Visibility& visibility, Body body) {
+    if constexpr (kLeadsApart) grid_dependency_wait(), follow(body);
+    else lead(scheduler, visibility, body);
   }
 
   // A work tile is taken only when the last one's loads are on their way, so no block hoards work that another could
@@ -71,14 +79,20 @@ struct WorkQueue {
            });
   }
 
-  INLINE void load_planes(const Scoring& scoring, int q_len, int k_len) {
+  // For the third warp and the fourth.
+  template <class Call>
+  INLINE void assist(const Call& call, int q_len, int k_len) {
+    if constexpr (kLeadsApart) {
+      if (threadIdx.x / 32 == 2) lead(call.scheduler, call.visibility, [](const Work&) {});
+    }
     if constexpr (kHasPlanes) {
       unsigned turn = 0;
       follow([&](const Work& work) {
         CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
+          const Corner corner = work.corner(work.column_at(step));
           plane_pipeline.producer_acquire(turn);
-          planes[plane_pipeline.slot(turn)].template stage<kPlaneThreads>(scoring, work, step, q_len, k_len,
-                                                                          threadIdx.x % kPlaneThreads);
+          planes[plane_pipeline.slot(turn)].template stage<kPlaneThreads>(call.scoring, work, step, corner, q_len,
+                                                                          k_len, threadIdx.x % kPlaneThreads);
           plane_pipeline.producer_commit_async(turn);
         }
       });

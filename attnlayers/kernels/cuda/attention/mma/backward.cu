@@ -48,7 +48,7 @@ struct Shared {
     const int column = work.column_at(step), stage = step % kStages;
     const Corner corner = work.corner(column);
     streamed[stage].load(p, work, column, work.real.columns);
-    planes[stage].stage<THREADS>(p.call.scoring, work, step, p.call.q_len(), p.call.k_len(), threadIdx.x);
+    planes[stage].stage<THREADS>(p.call.scoring, work, step, corner, p.call.q_len(), p.call.k_len(), threadIdx.x);
     for (int piece = threadIdx.x; piece < sizeof(Rows::Statistics) / 16; piece += THREADS)
       cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(reinterpret_cast<const uint4*>(p.call.statistics(corner))[piece],
                                                    reinterpret_cast<uint4*>(statistics[stage])[piece]);
@@ -104,7 +104,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
       auto& own_grad_scores = reinterpret_cast<Operand<kScoreColumns>&>(grad_scores);
       add_times_transposed(scores, shared.owned.scoring, warp_row, streamed.scoring, score_column);
       add_times_transposed(grad_weights, shared.owned.weighted, warp_row, streamed.weighted, score_column);
-      rows.differentiate({column, work.reads_mask(step), shared.statistics[stage], shared.planes[stage], shared.term_scratch, scores[0], grad_weights[0]},
+      rows.differentiate({column, work.reads_mask(step), shared.statistics[stage], shared.planes[stage],
+                          shared.term_scratch, scores[0], grad_weights[0]},
                          own_weights, own_grad_scores);
       if constexpr (kPostsScores) shared.grad_scores.store(own_grad_scores, warp_row, score_column);
       if constexpr (kPaired) shared.weights.store(own_weights, warp_row, score_column);

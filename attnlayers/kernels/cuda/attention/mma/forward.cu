@@ -31,9 +31,10 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
   Fragment<VALUE_DIM> output[kFragments] = {};
 
   auto load_keys = [&](int step) {
-    shared.keys.load(p.key, work.batch, work.key_head, work.column_at(step), work.real.columns, p.head_dim);
-    shared.planes.stage<THREADS>(call.scoring, work, step, intervals.row_count, intervals.column_count,
-                                 threadIdx.x);
+    const int key = work.column_at(step);
+    shared.keys.load(p.key, work.batch, work.key_head, key, work.real.columns, p.head_dim);
+    shared.planes.stage<THREADS>(call.scoring, work, step, work.corner(key), intervals.row_count,
+                                 intervals.column_count, threadIdx.x);
   };
   if (steps > 0) {
     shared.queries.load(p.query, work.batch, work.head, work.row, {0, intervals.row_count}, p.head_dim);
@@ -46,7 +47,8 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     await_copies();
     shared.values.load(p.value, work.batch, work.key_head, key, work.real.columns, call.outputs.value_dim);
     add_times_transposed(scores, shared.queries, warp_row, shared.keys);
-    (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key, step == 0, work.reads_mask(step)),
+    (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key, step == 0,
+                          work.reads_mask(step)),
      ...);
     await_copies();
     if (step + 1 < steps) load_keys(step + 1);

@@ -79,7 +79,7 @@ def backward(variant: Variant, gradients: Gradients) -> Layout:
     is_float32, dim = variant.dtype == torch.float32, variant.head_dim
     owns_keys = gradients is not Gradients.QUERIES
     keeps_table = owns_keys and variant.learns_term and variant.term is Term.VECTORS  # its sums take registers too
-    warps_per_row = 2 if owns_keys and dim > (56 if is_float32 else 64 if keeps_table else 128) else 1
+    warps_per_row = 2 if owns_keys and dim > (56 if is_float32 else 32 if keeps_table else 128) else 1
     # A thread holds what it keeps, and for each streamed row a score and a d weight.
     kept = dim // warps_per_row if owns_keys else dim // 2
     if is_float32:
