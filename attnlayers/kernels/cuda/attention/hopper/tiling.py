@@ -71,11 +71,8 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
 
 def _forward_ping_pong(variant: Variant, consumers: int, is_crowded: bool) -> int:
     dim = max(variant.head_dim, variant.value_dim)
-    if (
-        consumers == 1
-        or variant.term is Term.VECTORS
-        or dim > (64 if variant.transforms_scores or variant.dropout else 128)
-    ):
+    most_dims = 0 if variant.term is Term.VECTORS else 64 if variant.transforms_scores or variant.dropout else 128
+    if consumers == 1 or dim > most_dims:
         return _NO_PING_PONG  # long products keep the consumers out of step by themselves
     exponentials_limit = variant.is_light and dim <= 64 and (consumers == 2 or is_crowded)
     return _ON_EXP if exponentials_limit else _ON_MMA
@@ -124,9 +121,8 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
     query_columns = dim if tiling.tile_q == 128 else dim // 2
     owned = 2 * tiling.owned_stages * _tile_bytes(tiling.tile_k, dim)
     streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(variant, tiling))
-    takes_turns = not (
-        variant.dropout or variant.learns_term or variant.term is Term.VECTORS
-    )  # else the tensor cores are not the limit
+    # With any of these the tensor cores are not the limit.
+    takes_turns = not (variant.dropout or variant.learns_term or variant.term is Term.VECTORS)
     posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
     return _layout(
         variant,
