@@ -151,8 +151,8 @@ class Global(Positional):
         keys_end = _end_of("keys", self.keys, extent)
         if not isinstance(keys_end, Tensor):
             keys_end = torch.full((1, 1), keys_end, device=extent.device)
-        is_global_query = _positions(offset, extent) < _end_of("queries", self.queries, extent)
-        return of_intervals([Span(None, keys_end), Span(torch.where(is_global_query, 0, extent.k_len))], extent)
+        is_local_query = _positions(offset, extent) >= _end_of("queries", self.queries, extent)
+        return of_intervals([Span(None, keys_end), Span(is_local_query * extent.k_len)], extent)
 
 
 def _end_of(name: str, count: int | Tensor, extent: Extent) -> int | Tensor:

@@ -24,12 +24,12 @@ def union_of(first: LoweredMask, second: LoweredMask, extent: Extent) -> Lowered
 def of_intervals(parts: list[Span], extent: Extent) -> LoweredMask:
     """No part's bound may decrease from one row to the next. The backward kernels rely on that."""
 
-    def stacked(bounds: list[Tensor | None], default: int) -> Tensor:
-        filled = [torch.full((1, 1), default, device=extent.device) if b is None else b for b in bounds]
-        return torch.stack(torch.broadcast_tensors(*filled)).expand(-1, -1, extent.q_len)
+    def filled(bound: Tensor | None, default: int) -> Tensor:
+        return torch.full((1, 1), default, device=extent.device) if bound is None else bound
 
-    starts, ends = [part.start for part in parts], [part.end for part in parts]
-    return LoweredMask(rows=Span(stacked(starts, 0), stacked(ends, extent.k_len)))
+    bounds = [filled(part.start, 0) for part in parts] + [filled(part.end, extent.k_len) for part in parts]
+    stacked = torch.stack(torch.broadcast_tensors(*bounds)).expand(-1, -1, extent.q_len)
+    return LoweredMask(rows=Span(stacked[: len(parts)], stacked[len(parts) :]))
 
 
 def _is_rows(mask: LoweredMask) -> bool:

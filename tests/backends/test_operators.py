@@ -4,7 +4,7 @@ import pytest
 import torch
 from contract import random_inputs, with_gradients
 
-from attnlayers import Causal, DistanceBias, Padding, RelativeKeys, attention
+from attnlayers import BlockSparse, Causal, DistanceBias, Padding, RelativeKeys, attention
 from attnlayers._validation import checked_call, lowered_bias
 from attnlayers.backends._position_terms import natively
 from attnlayers.backends._registry import choose
@@ -44,6 +44,24 @@ def test_a_program_that_was_exported_for_inference_still_gives_gradients(device)
     leaves = list(with_gradients(tensors).values())
     got, expected = (torch.autograd.grad(run(*leaves).square().sum(), leaves) for run in (program, Attend()))
     torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("operator", ["_attention", "_attention_infer", "_attention_train"])
+def test_the_operators_without_position_terms_still_run_and_train(device, operator):
+    """As a stored program calls them: by position, and with lists of 128 × 128 for blocks of 64 × 64."""
+    tensors = with_gradients(random_inputs(device, torch.float32, q_len=200, k_len=200))
+    layout = ~torch.eye(4, dtype=torch.bool, device=device)[None, None]
+    lists = [torch.tensor([[values]], dtype=torch.int32, device=device) for values in ([2, 2], [[0, 1]] * 2, [0, 1])]
+    rows = [torch.full((1, 200), bound, device=device) for bound in (0, 200)]
+    extras = ("cpu" if device == "cpu" else "cutlass", True, *[None] * (operator == "_attention_train"))
+    flattened = (*tensors.values(), *[None] * 7, *rows, layout, *lists, *lists, 64, 64, -200, 200, 0.0, 0.3, 2.0)
+    options = {"mask": BlockSparse(layout, (64, 64)), "scale": 0.3, "softcap": 2.0, "return_lse": True}
+    found = [
+        getattr(torch.ops.attnlayers, operator)(*extras, *flattened),
+        attention(**tensors, **options, backend="naive"),
+    ]
+    got, expected = ((out, lse, *torch.autograd.grad(out.sum(), tensors["key"])) for out, lse, *_ in found)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_cpu_output_may_be_written_to_before_backward():

@@ -94,11 +94,11 @@ def test_precompile_passes_its_flags_on(monkeypatch, capsys):
         yield from ("first", "second")
 
     monkeypatch.setattr("attnlayers.kernels.cuda.precompile.precompile", record)
-    flags = "--dtype bfloat16 --head-dim 32 96 --value-dim 16 --bias key --bias-dtype float32 --dense-mask full"
-    switches = ["--softcap", "--dropout", "--block-sparse", "--backward", "--int8"]
+    flags = "--dtype bfloat16 --head-dim 32 96 --value-dim 16 --bias key --bias-dtype float32 --dense-mask full --term alibi"
+    switches = ["--softcap", "--dropout", "--block-sparse", "--union", "--backward", "--int8"]
     assert main(["precompile", *flags.split(), *switches, "--arch", "89", "--jobs", "3"]) == 0
-    options = {"value_dim": 16, "bias": "key", "bias_dtype": torch.float32, "dense_mask": "full"}
-    options |= dict.fromkeys(("softcap", "dropout", "block_sparse", "backward", "int8"), True)
+    options = {"value_dim": 16, "bias": "key", "bias_dtype": torch.float32, "dense_mask": "full", "term": "alibi"}
+    options |= dict.fromkeys(("softcap", "dropout", "block_sparse", "union", "backward", "int8"), True)
     assert calls == [(([torch.bfloat16], [32, 96]), options | {"architecture": 89, "jobs": 3})]
     assert capsys.readouterr().out == "first\nsecond\n"
 

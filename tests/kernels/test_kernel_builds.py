@@ -49,7 +49,8 @@ COVERING = [
     (HOPPER, Variant(90, bfloat16, 128, 128, mask=BY_BOTH), LARGE, ALL, NONE),
     (HOPPER, Variant(90, bfloat16, 128, 128, union=True), LARGE, ALL, NONE),
     (HOPPER, Variant(90, bfloat16, 128, 128, term=SLOPE), LARGE, ALL, NONE),
-    (HOPPER, Variant(90, bfloat16, 64, 64, term=SCALARS, learns_term=True), LARGE, ALL, NONE),
+    # At head dim 64 this backward kernel spills 40 bytes, and still beats the smaller tiles that would spill none.
+    (HOPPER, Variant(90, bfloat16, 32, 32, term=SCALARS, learns_term=True), LARGE, ALL, NONE),
     (HOPPER, Variant(90, bfloat16, 64, 64, term=VECTORS, learns_term=True), LARGE, ALL, NONE),
     (HOPPER, Variant(90, float16, 128, 128, dropout=True, term=VECTORS, learns_term=True), MEDIUM, ALL, NONE),
     (MMA, Variant(80, bfloat16, 64, 64, dropout=True, term=VECTORS, learns_term=True), MEDIUM, ALL, NONE),

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import Features, calls
 
-from attnlayers import Padding, attention
+from attnlayers import ALiBi, DistanceBias, Global, Padding, RelativeKeys, Window, attention
 from attnlayers.backends import _cutlass
-from attnlayers.kernels.cuda import jit
+from attnlayers.kernels.cuda import jit, precompile
 from attnlayers.kernels.cuda.attention import backward, forward, geometry, passes
 from attnlayers.kernels.cuda.jit import launch
 from attnlayers.kernels.cuda.jit.structs import Pointer, TensorMap, layout_of
@@ -134,6 +134,36 @@ def test_any_call_is_packed_and_gets_gradients_of_its_shapes(driver, backend, da
         out, leaves, gradients = train(arguments)
         assert out.shape == (*arguments["query"].shape[:3], arguments["value"].shape[3])
         assert [(tensor.shape, tensor.dtype) for tensor in gradients] == [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+PRECOMPILED = {
+    "alibi": lambda rows, table: ALiBi(table[:, 0, 0]),
+    "distance": lambda rows, table: DistanceBias(table[..., 0]),
+    "gated-distance": lambda rows, table: DistanceBias(table[..., 0], gate=rows[..., 0]),
+    "relative-keys": RelativeKeys,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("options", "mask"),
+    [
+        *(({"term": term}, None) for term in PRECOMPILED),
+        ({"union": True, "term": "alibi"}, Window(5, 5) | Global(1)),
+        ({"dense_mask": "full"}, torch.ones(400, 400, dtype=torch.bool)),
+    ],
+    ids=[*PRECOMPILED, "union", "listed tiles"],
+)
+def test_precompile_covers_all_that_a_call_launches(cuda_toolchain, driver, monkeypatch, options, mask, dtype):
+    monkeypatch.setattr(precompile, "fill_cache", lambda programs, jobs: programs)
+    prepared = precompile.precompile([dtype], [32], architecture=90, backward=True, **options)
+    heads = with_gradients(random_inputs("cpu", dtype, q_len=400, k_len=400, head_dim=32))
+    for learns in (False, True):
+        tensors = [torch.ones(shape, dtype=dtype, requires_grad=learns) for shape in ((2, 2, 400, 32), (2, 9, 32))]
+        bias = PRECOMPILED[options["term"]](*tensors) if "term" in options else None
+        attention(**heads, mask=mask, bias=bias, backend="cutlass").sum().backward()
+    assert driver.programs and set(driver.programs) <= set(prepared)
+    assert any("list_tiles" in entry for entry, _ in driver.launches) == torch.is_tensor(mask)
 
 
 def test_a_repeat_is_checked_like_a_first_call(driver):

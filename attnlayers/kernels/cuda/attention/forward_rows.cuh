@@ -30,8 +30,8 @@ struct ForwardRows {
   const Philox draws;
   OnlineSoftmax<kSumsRounded> softmax;
   // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
-  PerRow bias_max;          // over the visible keys so far; 0 stands for any that is moderate
-  bool is_too_far = false;  // whether a slope leaves this tile no weight, so that nothing need be computed
+  PerRow bias_max;             // over the visible keys so far; 0 stands for any that is moderate
+  bool is_weightless = false;  // whether a slope or a union leaves the warp no weight in this tile
 
   INLINE ForwardRows(const ForwardCall& call, const WorkTile<kTileK>& work, const RowMask<kTileK>& row_mask,
                      int warp_row)
@@ -49,6 +49,7 @@ struct ForwardRows {
   INLINE void apply_planes(Fragment<kTileK>& scores, const Planes& planes, const RowMask<kTileK>& row_mask, int key,
                            bool is_first, bool reads_mask) {
     const int warp_row = first_row - work.row;
+    is_weightless = false;
     scorer.transform(call.scoring, scores);
     if constexpr (kHasVectorTerm)
       relative.template for_each<kTileK>(planes.term, warp_row, 0, [&](int i, float term) {
@@ -57,9 +58,9 @@ struct ForwardRows {
     if constexpr (kHasBias) {
       const TermReader terms =
           scorer.term.reader(planes.term, work.corner(key), warp_row + fragment_row(0), fragment_column(0));
-      if constexpr (kTerm == Term::kSlope && !TileScorer::BiasTile::kPresent) {
-        is_too_far = is_settled() && softmax.underflows(scores, call.scoring.factor, terms.ceiling());
-        if (is_too_far) return;
+      if constexpr (kTerm == Term::kSlope && kSettles && !TileScorer::BiasTile::kPresent) {
+        is_weightless = softmax.underflows(scores, call.scoring.factor, bias_max.own == 0 ? terms.ceiling() : 0);
+        if (is_weightless) return;
       }
       if (kSettles && is_first && starts_moderate(planes, terms, row_mask, key)) bias_max.own = 0;
       // Shifted and misaligned rows share one path: code that the main loop only jumps over still slows it.
@@ -82,15 +83,15 @@ struct ForwardRows {
   // Hides what the rows do not see, and moves their maxima.
   INLINE void update_max(Fragment<kTileK>& scores, const RowMask<kTileK>& row_mask, int key) {
     softmax.has_moved = false;
-    if (is_too_far) return;
-    row_mask.hide(scores, call.visibility.blocks, work.batch, work.head, first_row, key);
-    softmax.update_max(scores, call.scoring.pending_scale());
+    if (!is_weightless)
+      is_weightless = !row_mask.hide(scores, call.visibility.blocks, work.batch, work.head, first_row, key);
+    if (!is_weightless) softmax.update_max(scores, call.scoring.pending_scale());
   }
 
   // Turns those scores into weights that are not normalised yet.
   template <class Progress>
   INLINE void exponentiate(Fragment<kTileK>& scores, int key, Progress progress) {
-    if (is_too_far) {
+    if (is_weightless) {
       CUTE_UNROLL for (int i = 0; i < kTileK / 2; ++i) {
         asm volatile("and.b32 %0, %0, 0;" : "+f"(scores[i]));  // in place, or ptxas spills
         progress(i + 1);

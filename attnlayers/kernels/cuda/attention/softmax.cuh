@@ -88,11 +88,12 @@ struct OnlineSoftmax {
     }
   }
 
-  // Whether all of the warp's weights would be 0, even after each logit gained `ceiling`.
+  // Whether all of the warp's weights would be 0, if each logit gained at most `ceiling`. False unless that is
+  // negative.
   template <int N>
   INLINE bool underflows(const float (&scores)[N], float factor, float ceiling) const {
     auto vanishes = [&](int half, float top) { return (fmaf(top, factor, ceiling) - row_max[half]) * kLog2E < -127; };
-    if (!__all_sync(kWholeWarp, ceiling < 0 && vanishes(0, 0) && vanishes(1, 0))) return false;
+    if (!__all_sync(kWholeWarp, ceiling < 0 & vanishes(0, 0) & vanishes(1, 0))) return false;
     return __all_sync(kWholeWarp, vanishes(0, bound(scores, 0)) & vanishes(1, bound(scores, 1)));
   }
 

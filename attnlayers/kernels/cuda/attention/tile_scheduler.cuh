@@ -86,7 +86,7 @@ struct alignas(16) WorkTile {
   INLINE bool reads_mask(int step) const { return !(kListsMask && list && __ldg(list + first + in_order(step)) & 1); }
 
   INLINE bool is_listed() const { return kSparse || (kListsMask && list); }
-  INLINE int in_order(int step) const { return kLastTileFirst ? steps - 1 - step : step; }
+  INLINE int in_order(int step) const { return kLastTileFirst ? (step ? step : steps) - 1 : step; }
   INLINE Range real_queries() const { return kOwnsKeys ? real.columns : real.rows; }
 
   INLINE Corner corner(int column) const {

@@ -123,11 +123,14 @@ struct RowMask {
     return visible;
   }
 
-  INLINE void hide(Fragment<kColumns>& scores, const Blocks& blocks, int batch, int head, int first_row,
+  // In a union, where a few global rows make a whole tile walk everything, it returns false if the warp sees nothing.
+  INLINE bool hide(Fragment<kColumns>& scores, const Blocks& blocks, int batch, int head, int first_row,
                    int first_column) const {
-    if (sees_all(blocks, first_column)) return;
+    if (sees_all(blocks, first_column)) return true;
     const Bits visible = bits(blocks, batch, head, first_row, first_column);
+    if (kParts > 1 && !__any_sync(kWholeWarp, visible.rows[0] || visible.rows[1])) return false;
     CUTE_UNROLL for (int i = 0; i < kColumns / 2; ++i) if (!visible.shows(i)) scores[i] = minus_infinity();
+    return true;
   }
 
  private:

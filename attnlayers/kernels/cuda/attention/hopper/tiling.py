@@ -31,8 +31,10 @@ def _tile_bytes(rows: int, columns: int) -> int:
 def _layout(variant: Variant, tiling: Tiling, owns_keys: bool, tiles: int, widths: set[int], **macros: int) -> Layout:
     consumers = tiling.warps // 4
     # The producers' and the consumers' registers together fill the multiprocessor's 64K.
-    stages_planes = variant._replace(term=Term.NONE).has_planes
-    of_two = (40, 232) if stages_planes or variant.sparse or variant.union else (24, 240)
+    has_planes = (
+        variant._replace(term=Term.NONE) if variant.term in (Term.SLOPE, Term.VECTORS) else variant
+    ).has_planes
+    of_two = (40, 232) if has_planes or variant.sparse or variant.union else (24, 240)
     producers, computers = {1: (40, 216), 3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
     macros |= {"CONSUMERS": consumers, "PRODUCER_REGISTERS": producers, "CONSUMER_REGISTERS": computers}
     macros |= {"PLANE_STAGES": tiling.plane_stages, "EVICTS_FIRST": int(consumers == 1 and not variant.fine)}
