@@ -64,6 +64,10 @@ class AttentionCall:
             key, value = torch.where(real[:, None, :, None], key, 0), torch.where(real[:, None, :, None], value, 0)
         return query, key, value
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in ({"_term": None} | state[1]).items():  # for pickles that lack it
+            setattr(self, name, value)
+
     def _inputs(self) -> tuple[Tensor | None, ...]:
         """The tensors that may have a gradient."""
         inputs = self.query, self.key, self.value, self.bias, self.sinks

@@ -46,7 +46,7 @@ def test_hidden_tiles_are_not_read(device, name):
     ids=["Longformer", "a prefix", "StreamingLLM"],
 )
 def test_the_usual_unions_hold_nothing_of_the_scores_size(device, mask):
-    length = 8192
+    length = 16384
     query = torch.randn(1, 1, length, 16, device=device, requires_grad=True)
 
     def step():

@@ -116,8 +116,8 @@ class TiledCall:
         start, end = (bound[:, sample, query_tile, :, None].int() for bound in (self.plan.start, self.plan.end))
         column = columns[:, None].int()
         # The sign bit tells what two comparisons would, and arithmetic is vectorised better.
-        outside = functools.reduce(Tensor.bitwise_and_, (column - start).bitwise_or_(end - 1 - column))
-        hidden = [outside.bitwise_right_shift_(31).bool()]
+        outside = ((column - first).bitwise_or_(last - column) for first, last in zip(start, end - 1, strict=True))
+        hidden = [functools.reduce(Tensor.bitwise_and_, outside).bitwise_right_shift_(31).bool()]
         for visible, block_rows, block_columns in self.plan.splitting_grids:
             index = plane_index(visible, sample, head, rows // block_rows, columns // block_columns)
             hidden.append(~visible[index])
