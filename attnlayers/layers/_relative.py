@@ -13,15 +13,7 @@ from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset, visible_diagonals, visible_distances
 from ._attention import MultiHeadAttention
-
-
-def sinusoids(distances: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """sin and cos, interleaved, of distance / 10000^(2n / width), along a new last dim."""
-    # A float32 angle is off by 1e-3 at a distance of 10,000. NPUs and Apple's GPUs have nothing wider.
-    exact = torch.float64 if distances.device.type in ("cpu", "cuda") else torch.float32
-    periods = 10000 ** (torch.arange(0, width, 2, device=distances.device, dtype=exact) / width)
-    angles = distances[..., None] / periods
-    return torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], -1).flatten(-2)[..., :width]
+from ._sinusoids import falling_sinusoids
 
 
 def content_and_distance(
@@ -111,14 +103,13 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
         offset = query_offset(mask, Extent(None, None, q_len, k_len, device))
         if isinstance(offset, Tensor):  # samples or sequences are each at their own place
             behind, ahead = visible_distances(mask, k_len + q_len, q_len)
-            return self._projected(torch.arange(behind, -ahead - 1, -1, device=device)), -behind, offset
+            return self._projected(behind, behind + ahead + 1, device), -behind, offset
         lowest, highest = visible_diagonals(mask, q_len, k_len)
         lowest = min(lowest, k_len)
-        diagonals = lowest + torch.arange(max(highest - lowest + 1, 1), device=device)
-        return self._projected(offset - diagonals), lowest, None
+        return self._projected(offset - lowest, max(highest - lowest + 1, 1), device), lowest, None
 
-    def _projected(self, distances: Tensor) -> Tensor:
-        return self.pos_proj(sinusoids(distances[None], self.embed_dim, self.pos_bias_v.dtype))
+    def _projected(self, first: int, count: int, device: torch.device) -> Tensor:
+        return self.pos_proj(falling_sinusoids(first, count, self.embed_dim, self.pos_bias_v.dtype, device)[None])
 
     def _heads_with_memory(self, *_: object) -> NoReturn:
         raise ValueError("with cache=, relative positions serve self-attention only; leave key out")

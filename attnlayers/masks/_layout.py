@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .._torch_private import are_transforms_active
 from ..kernels.block_lists import GRAIN, Blocks, ceil_div, is_listed_exactly, list_blocks, listed_size
 from ._indices import to_device
 from ._lowered import Extent
-from ._modes import Handover, is_capturing, outside_inference_mode
+from ._modes import Handover, holds_values, outside_inference_mode
 
 
 class Layout:
@@ -82,7 +81,7 @@ def lower_layouts(layouts: Sequence[Layout], extent: Extent) -> Blocks:
         return kept[0]
     with outside_inference_mode():
         blocks = _merged(layouts, rows, columns, extent)
-    if _holds_values(blocks.by_query.counts):
+    if holds_values(blocks.by_query.counts):
         cache.blocks[key] = blocks, Handover([blocks.layout, *blocks.by_query, *blocks.by_key])
     return blocks
 
@@ -114,8 +113,3 @@ def _merged(layouts: Sequence[Layout], rows: int, columns: int, extent: Extent) 
     for layout in layouts[1:]:
         visible = visible & refined(layout)
     return list_blocks(visible, rows, columns, extent.q_len, extent.k_len)
-
-
-def _holds_values(tensor: Tensor) -> bool:
-    """Not so for a tracer's or a transform's stand-in, nor for the result of a kernel that was captured, not run."""
-    return type(tensor) is Tensor and not are_transforms_active() and not is_capturing(tensor)

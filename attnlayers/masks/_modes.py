@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import are_transforms_active
+
 
 def _has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "npu")
@@ -16,6 +18,11 @@ def is_capturing(place: Tensor | torch.device) -> bool:
     """Whether work on the device, or the tensor's, goes into a graph instead of running."""
     device = place.device if isinstance(place, Tensor) else place
     return _has_streams(device) and torch.get_device_module(device.type).is_current_stream_capturing()
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """Not so for a tracer's or a transform's stand-in, nor for the result of a kernel that was captured, not run."""
+    return type(tensor) is Tensor and not are_transforms_active() and not is_capturing(tensor)
 
 
 class Handover:

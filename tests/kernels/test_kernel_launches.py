@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import gc
+import re
 import struct
 import sys
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +17,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import Features, calls
 
-from attnlayers import ALiBi, DistanceBias, Global, Padding, RelativeKeys, Window, attention
+from attnlayers import (
+    ALiBi,
+    Chunked,
+    DistanceBias,
+    Global,
+    KVCache,
+    MultiHeadAttention,
+    Padding,
+    RelativeKeys,
+    RelPositionMultiHeadAttention,
+    Window,
+    attention,
+)
 from attnlayers.backends import _cutlass
 from attnlayers.kernels.cuda import jit, precompile
 from attnlayers.kernels.cuda.attention import backward, forward, geometry, passes
@@ -164,6 +178,21 @@ def test_precompile_covers_all_that_a_call_launches(cuda_toolchain, driver, monk
         attention(**heads, mask=mask, bias=bias, backend="cutlass").sum().backward()
     assert driver.programs and set(driver.programs) <= set(prepared)
     assert any("list_tiles" in entry for entry, _ in driver.launches) == torch.is_tensor(mask)
+
+
+@torch.no_grad()
+def test_a_conformers_streaming_step_adds_three_launches_to_a_plain_layers(driver):
+    def launches(kind):
+        layer, x = kind(64, 2, backend="cutlass").half(), torch.randn(2, 14, 64).half()
+        step = partial(layer, x, mask=Chunked(14, 4), cache=KVCache(70, rolling=True))
+        step()
+        with torch.autograd.profiler.profile() as profile:
+            step()
+        views = re.compile("view|slice|select|transpose|flatten|squeeze|empty|::to$")
+        top = [event.name for event in profile.function_events if event.cpu_parent is None]
+        return sum(not views.search(name) for name in top)
+
+    assert launches(RelPositionMultiHeadAttention) == launches(MultiHeadAttention) + 3
 
 
 def test_a_repeat_is_checked_like_a_first_call(driver):

@@ -16,14 +16,14 @@ from ...operands import TENSORS, TERM, InputGradients, Operands, Results, Upstre
 from ..common import round_up
 from ..jit.launch import Launches
 from ..jit.structs import Address
-from ..jit.toolchain import properties_of
-from . import bias_gradient, geometry, structs, term_gradients
+from . import bias_gradient, geometry, structs
 from .family import Family
 from .programs import backward_kernel, backward_launches, step_program
-from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, residual_view, view
+from .tensors import NO_VIEW, STATS_FLOATS, Buffer, Gradient, pointer, residual_view, view
+from .term_gradients import NO_TERM_GRADIENTS, TermGradients
 from .tile_lists import TileLists
 from .tiling import statistics_per_row
-from .variants import BiasGradient, Gradients, Term
+from .variants import BiasGradient, Gradients
 
 _TALLEST_QUERY_TILE = 128
 _DELTA = 1  # its place in `RowStatistics`
@@ -34,24 +34,8 @@ _NAMES = (
     *("tile_lists", "by_diagonal", "by_query", "grad_table_query"),
     *("out", "lse", "saved", "seed", "grad_out", "grad_lse", *Operands._fields[:TENSORS]),
 )
-_NO_TERM_SUMS = None, None, None
+_NO_TERM_SUMS: tuple[Any, Any, Any] = None, None, None
 _ROW_START = Operands._fields.index("row_start")
-
-
-class _Gradient:
-    """An input's gradient. The kernels write one for each query head, in padded rows, so it may need finishing."""
-
-    def __init__(self, given: Tensor, used: Tensor, heads: int) -> None:
-        batch, own_heads, length, dim = used.shape
-        self.result = self.written = Buffer.like(given, given.shape[3])
-        if (own_heads, dim) != (heads, given.shape[3]):
-            self.written = Buffer.contiguous(batch, heads, length, dim, used.dtype)
-
-    def finished(self, written: Tensor) -> Tensor:
-        if self.written is self.result:
-            return written
-        _, heads, _, dim = self.result.shape
-        return torch.sum(written[..., :dim].unflatten(1, (heads, -1)), 2, out=empty(*self.result))
 
 
 class Backward:
@@ -72,7 +56,7 @@ class Backward:
         (batch, heads, q_len, _), dtype = used.query.shape, used.query.dtype
         variant = geometry.variant_of(used, architecture)._replace(learns_term=wants_term)
         dim = variant.for_backward().head_dim
-        self.query, self.key, self.value = (_Gradient(*pair, heads) for pair in zip(given[:3], used[:3], strict=True))
+        self.query, self.key, self.value = (Gradient(*pair, heads) for pair in zip(given[:3], used[:3], strict=True))
         self.sinks_dtype = given.sinks.dtype if wants_sinks and given.sinks is not None else None
 
         by_key = geometry.Grid(used, variant, transposed=True)
@@ -86,23 +70,15 @@ class Backward:
         self.zeroes_bias = kind is not BiasGradient.STORED or by_key.hides_tiles
         first, *others = backward_launches(dtype, deterministic)
         kernels = [backward_kernel(family, variant, gradients, kind) for gradients in (first, *others)]
-        rank_ranges: Sequence[range | None] = [None]
-        self.term, self.table_query = None, None
-        if wants_term:
-            tiling, most_ranks = kernels[0].layout.tiling, None
-            if deterministic:
-                sms = properties_of(self.device).multi_processor_count
-                rank_ranges = term_gradients.ordered_launches(by_key.row_tiles(tiling.tile_k), batch * heads, sms)
-                most_ranks = len(rank_ranges[0])
-            self.term = term_gradients.TermGradients(given, dim, tiling.warps, most_ranks)
-            if variant.term is Term.VECTORS and given.table_query is not None and used.table_query is not None:
-                self.table_query = _Gradient(given.table_query, used.table_query, heads)
+        self.term = TermGradients(given, used, by_key, kernels[0], dim, deterministic) if wants_term else None
+        rank_ranges = [None] if self.term is None else self.term.launches
         steps = [(kernels[0], by_key, list(itertools.product(head_ranges, rank_ranges)))]
         steps += [(kernel, geometry.Grid(used, variant), [(range(batch * heads), None)]) for kernel in kernels[1:]]
         launch_count = sum(len(shares) for _, _, shares in steps)
         # What the last kernel adds up in float32, and the factor that it lacks.
-        summed = [("grad_query", self.query, used.scoring.scale)] if first is Gradients.ALL else []
-        summed += [] if self.table_query is None else [("grad_table_query", self.table_query, used.term_scale)]
+        summed = [(self.query.written.view("grad_query"), used.scoring.scale)] if first is Gradients.ALL else []
+        if self.term is not None and self.term.query is not None:
+            summed.append((self.term.query.written.view("grad_table_query"), used.term_scale))
 
         # One allocation holds the rows' statistics, those sums, and a counter for each launch.
         statistics_blocks, query_blocks = round_up(q_len, _TALLEST_QUERY_TILE) // 16, ceil_div(q_len, 16)
@@ -140,33 +116,20 @@ class Backward:
 
         self.tile_lists, counter_places = TileLists(self.launches, architecture), itertools.count(counters, 4)
         for kernel, grid, shares in steps:
-            owns_keys, visibility = grid.is_transposed, self.tile_lists.visibility(grid, kernel)
+            visibility = self.tile_lists.visibility(grid, kernel)
             for some_heads, ranks in shares:
-                counter = Address("workspace", next(counter_places))
-                blocks, scheduler = grid.schedule(kernel, some_heads, counter, ranks=ranks)
-                call = structs.BackwardCall(
-                    visibility=visibility,
-                    scoring=geometry.scoring(used),
-                    dropout=geometry.dropout(used.dropout_p),
-                    scheduler=scheduler,
-                    workspace=workspace,
-                    grad_owned=self.key.written.view("grad_key")
-                    if owns_keys
-                    else self.query.written.view("grad_query"),
-                    grad_value=self.value.written.view("grad_value") if owns_keys else NO_VIEW,
-                    grad_bias=self.bias_buffer.view("grad_bias") if owns_keys and self.bias_buffer else NO_VIEW,
-                    grad_term=term_gradients.NO_TERM_GRADIENTS if self.term is None else self.term.struct,
-                    head_dim=used.query.shape[3],
-                    value_dim=used.value.shape[3],
-                    scale=used.scoring.scale,
+                blocks, scheduler = grid.schedule(
+                    kernel, some_heads, Address("workspace", next(counter_places)), ranks=ranks
                 )
-                arguments = kernel.family.backward_arguments(kernel.layout, used, grad_out, call)
-                self.launches.add(kernel.program, blocks, arguments)
+                call = self._call(grid, visibility, scheduler, workspace)
+                self.launches.add(
+                    kernel.program, blocks, kernel.family.backward_arguments(kernel.layout, used, grad_out, call)
+                )
 
-        for index, (name, gradient, scale) in enumerate(summed):
+        for index, (gradient, scale) in enumerate(summed):
             finishing = structs.FinishBackward(
                 workspace=workspace,
-                grad_query=gradient.written.view(name),
+                grad_query=gradient,
                 scale=scale,
                 heads=heads,
                 q_len=q_len,
@@ -177,6 +140,29 @@ class Backward:
             )
             finish = step_program(structs.FinishBackward, kernels[-1].family, architecture, dtype)
             self.launches.add(finish, ceil_div(finishing.warps, finish.threads // 32), finishing)
+
+    def _call(
+        self,
+        grid: geometry.Grid,
+        visibility: structs.Visibility,
+        scheduler: structs.TileScheduler,
+        workspace: structs.Workspace,
+    ) -> structs.BackwardCall:
+        used, owns_keys = grid.operands, grid.is_transposed
+        return structs.BackwardCall(
+            visibility=visibility,
+            scoring=geometry.scoring(used),
+            dropout=geometry.dropout(used.dropout_p),
+            scheduler=scheduler,
+            workspace=workspace,
+            grad_owned=self.key.written.view("grad_key") if owns_keys else self.query.written.view("grad_query"),
+            grad_value=self.value.written.view("grad_value") if owns_keys else NO_VIEW,
+            grad_bias=self.bias_buffer.view("grad_bias") if owns_keys and self.bias_buffer else NO_VIEW,
+            grad_term=NO_TERM_GRADIENTS if self.term is None else self.term.struct,
+            head_dim=used.query.shape[3],
+            value_dim=used.value.shape[3],
+            scale=used.scoring.scale,
+        )
 
     def run(self, tensors: Sequence[Any], results: Results, upstream: Upstream) -> InputGradients:
         if current_gpu() != self.device:
@@ -193,7 +179,7 @@ class Backward:
         if self.has_row_bounds:
             start, end = queries_of_keys(tensors[_ROW_START], tensors[_ROW_START + 1], tensors[1].shape[2])
         lists = None if self.tile_lists.buffer is None else empty(*self.tile_lists.buffer)
-        of_term = _NO_TERM_SUMS if self.term is None else self._term_sums(self.term)
+        of_term = _NO_TERM_SUMS if self.term is None else self.term.allocated(workspace)
         own = grad_query, grad_key, grad_value, grad_bias, workspace, start, end, lists
         self.launches.run((*own, *of_term, *results, upstream.grad_out, upstream.grad_lse, *tensors))
 
@@ -204,21 +190,8 @@ class Backward:
             grad_bias = grad_shift[..., None] if grad_bias is None else grad_bias
         grad_bias = None if self.bias is None or grad_bias is None else bias_gradient.finish(grad_bias, *self.bias)
         grad_query, grad_key = self.query.finished(grad_query), self.key.finished(grad_key)
-        grad_term = (None, None) if self.term is None else self._term_gradients(self.term, tensors, *of_term)
+        grad_term = (None, None) if self.term is None else self.term.finished(tensors[TERM + 2], *of_term)
         return grad_query, grad_key, self.value.finished(grad_value), grad_bias, grad_sinks, *grad_term
-
-    def _term_sums(self, term: term_gradients.TermGradients) -> tuple[Any, Any, Any]:
-        by_query = None if term.by_query is None else empty(*term.by_query).zero_()
-        written = None if self.table_query is None else empty(*self.table_query.written)
-        return empty(*term.by_diagonal).zero_(), by_query, written
-
-    def _term_gradients(
-        self, term: term_gradients.TermGradients, tensors: Sequence[Any], by_diagonal: Any, by_query: Any, written: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        _, gate, offset = tensors[TERM:TENSORS]
-        if self.table_query is not None:
-            return term.of_table(by_diagonal, offset), self.table_query.finished(written)
-        return term.of_table(by_diagonal, offset), None if by_query is None else term.of_gate(by_query, gate)
 
 
 def _row_gradients(results: Results, grad_lse: Tensor | None, statistics: Tensor) -> tuple[Tensor, Tensor]:

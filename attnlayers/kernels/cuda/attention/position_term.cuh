@@ -7,7 +7,7 @@ enum class Term {
   kNone,
   kSlope,  // -table[0] * |n|
   kScalars,
-  kGatedScalars,  // these three are float32, and count as part of the bias
+  kGatedScalars,  // this and the two before it are float32, and count as part of the bias
   kVectors,       // like the inputs; see relative_keys.cuh
 };
 constexpr Term kTerm = Term::TERM;

@@ -46,6 +46,24 @@ class Buffer(NamedTuple):
         return _view(Address(name, offset), self.shape, self.strides, self.dtype.itemsize)
 
 
+class Gradient:
+    """An input's gradient. The kernels write one for each query head, in padded rows, so it may need finishing."""
+
+    def __init__(self, given: Tensor, used: Tensor, heads: int) -> None:
+        batch, own_heads, length, dim = used.shape
+        self.result = self.written = Buffer.like(given, given.shape[3])
+        if (own_heads, dim) != (heads, given.shape[3]):
+            self.written = Buffer.contiguous(batch, heads, length, dim, used.dtype)
+
+    def finished(self, written: Tensor) -> Tensor:
+        if self.written is self.result:
+            return written
+        _, heads, _, dim = self.result.shape
+        return torch.sum(
+            written[..., :dim].unflatten(1, (heads, -1)), 2, out=written.new_empty_strided(*self.result[:2])
+        )
+
+
 def _view(data: Address, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> View:
     batch, heads, rows, _ = shape
     return View(

@@ -61,8 +61,9 @@ struct ScalarGradients {
 
  private:
   INLINE void post(const float* own, int first, int end) {
-    CUTE_UNROLL for (int n = first; n < end; n += 2) reinterpret_cast<float2&>(
-        rows[fragment_row(0)][fragment_column(2 * n)]) = {own[n], own[n + 1]};
+    CUTE_UNROLL for (int n = first; n < end; n += 2) {
+      reinterpret_cast<float2&>(rows[fragment_row(0)][fragment_column(2 * n)]) = {own[n], own[n + 1]};
+    }
   }
 
   // Calls use(column, sum) over the warp's eight rows, each moved kSkew columns further left than the one before.
@@ -134,8 +135,10 @@ struct VectorGradients {
     const int first = corner.key - corner.query - (kTileQ - 1) + own_row - to.first_diagonal;
     CUTE_NO_UNROLL for (int span = kSpans - 1; span >= 0; --span) {
       add_rows(sums[kSpans - 1], table, first + span * kTileQ, to.diagonals);
-      CUTE_UNROLL for (int n = kSpans - 1; n >= 0; --n) CUTE_UNROLL for (int i = 0; i < kKeptColumns / 2; ++i)
-          sums[n][i] = n ? sums[max(n - 1, 0)][i] : 0;
+      CUTE_UNROLL for (int i = 0; i < kKeptColumns / 2; ++i) {
+        CUTE_UNROLL for (int n = kSpans - 1; n > 0; --n) sums[n][i] = sums[n - 1][i];
+        sums[0][i] = 0;
+      }
       if (follows) break;
     }
   }

@@ -147,8 +147,8 @@ struct WorkTileInfo {
       ranges[part][row] = columns;
       if (!columns.is_empty()) seen = hull(seen, columns);
     };
-    if (kParts == 1 && kTileRows % 32 == 0 &&
-        intervals.is_band()) {  // straight code, since short work tiles wait for this
+    // Straight code, since short work tiles wait for this.
+    if (kParts == 1 && kTileRows % 32 == 0 && intervals.is_band()) {
       CUTE_UNROLL for (int row = 0; row < kTileRows; row += 32)
           note(row + lane(), intervals.band_of(next.real, next.row + row + lane()));
     } else {
@@ -160,7 +160,8 @@ struct WorkTileInfo {
 
   // Under a causal mask the last queries and the first keys have the most to do.
   static INLINE int row_tile(const Blocks& blocks, int batch, int head, unsigned rank, int tiles) {
-    if constexpr (!kSparse) return kOwnsKeys ? rank : kParts == 1 ? tiles - 1 - rank : rank ? tiles - rank : 0;
+    if constexpr (!kSparse && kParts > 1 && !kOwnsKeys) return rank ? tiles - rank : 0;
+    if constexpr (!kSparse) return kOwnsKeys ? rank : tiles - 1 - rank;
     const unsigned per_block = blocks.listed_height / kTileRows;
     return blocks.order[blocks.layout_index(batch, head) * blocks.listed_rows + rank / per_block] * per_block +
            rank % per_block;

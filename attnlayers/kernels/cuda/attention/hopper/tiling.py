@@ -31,9 +31,8 @@ def _tile_bytes(rows: int, columns: int) -> int:
 def _layout(variant: Variant, tiling: Tiling, owns_keys: bool, tiles: int, widths: set[int], **macros: int) -> Layout:
     consumers = tiling.warps // 4
     # The producers' and the consumers' registers together fill the multiprocessor's 64K.
-    has_planes = (
-        variant._replace(term=Term.NONE) if variant.term in (Term.SLOPE, Term.VECTORS) else variant
-    ).has_planes
+    is_slim = variant.term in (Term.SLOPE, Term.VECTORS)  # whose producers manage with few
+    has_planes = (variant._replace(term=Term.NONE) if is_slim else variant).has_planes
     of_two = (40, 232) if has_planes or variant.sparse or variant.union else (24, 240)
     producers, computers = {1: (40, 216), 3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
     macros |= {"CONSUMERS": consumers, "PRODUCER_REGISTERS": producers, "CONSUMER_REGISTERS": computers}
@@ -57,7 +56,7 @@ def forward_layout(variant: Variant, tiling: Tiling) -> Layout:
     queries = tiling.owned_stages * _tile_bytes(tiling.tile_q, head_dim)
     streamed = tiling.stages * (_tile_bytes(tiling.tile_k, head_dim) + _tile_bytes(tiling.tile_k, value_dim))
     is_crowded = tiling.warps == 16 and tiling.tile_k > 64  # scores and weights do not fit side by side
-    is_crowded |= variant.term is Term.VECTORS
+    is_crowded |= variant.term is Term.VECTORS  # nor beside the term's product
     return _layout(
         variant,
         tiling,
