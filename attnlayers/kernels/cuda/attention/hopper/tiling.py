@@ -95,7 +95,7 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     widest = 128 if variant.value_dim <= 128 else 96 if variant.value_dim <= 192 else 80 if variant.is_plain else 64
     if variant.head_dim > 128 and variant.has_planes:
         widest = min(widest, 96)  # a longer product needs more descriptors, in registers that the planes want
-    if consumers == 4 and variant.value_dim > 32:
+    if consumers == 4 and (variant.value_dim > 32 or variant.lists_mask):
         widest = 64  # each has only 112 registers
     if consumers == 1 and variant.head_dim + variant.value_dim >= 256:
         widest = 64  # memory is the limit, and smaller tiles start the products sooner
