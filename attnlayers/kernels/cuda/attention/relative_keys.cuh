@@ -35,7 +35,7 @@ struct RelativeByQuery {
   // Calls use(i, the term of element i), for a fragment that starts at this query and key of the tile.
   template <int kColumns, class Use>
   INLINE void for_each(const VectorTile<kTileQ, kTileK>& tile, int query, int key, Use use) const {
-    constexpr int kElements = kColumns / 2, kGroup = 16;  // a group's products are independent, and overlap
+    constexpr int kElements = kColumns / 2, kGroup = 32;  // a group's products are independent, and overlap
     const auto& entries = tile.table.from(key - query + kTileQ - 16);
     const int skew = 7 - fragment_row(0);
     Fragment<kColumns + 16> products[1] = {};
@@ -73,6 +73,7 @@ struct RelativeByKey {
     const auto& entries = tile.table.from(key - query + kTileQ - kColumns);
     const auto& queries = tile.queries.from(query);
     CUTE_UNROLL for (int first = 0; first < kColumns / 2; first += 8) {
+      __syncwarp();  // else ptxas starts later blocks early, and spills
       Fragment<16> products[2] = {};
       add_times_transposed(products, entries, kColumns - 16 - 2 * first, queries, 2 * first);
       CUTE_UNROLL for (int i = 0; i < 8; ++i) {

@@ -80,7 +80,7 @@ struct Scorer {
   INLINE float largest_bias(const Tiles& tiles, const TermReader& terms, bool reads_mask, int half,
                             uint64_t visible) const {
     float largest = minus_infinity();
-#pragma unroll 2
+#pragma unroll kElementBytes == 4 ? 1 : 2
     for (int n = 0; n < kTileK / 8; ++n, visible >>= 2) {
       const float2 values = bias_pair(tiles, terms, half, n);
       Bool::Pair shown = 0xffff;
