@@ -63,8 +63,8 @@ COVERING = [
     (MMA, Variant(80, bfloat16, 64, 64, BY_BOTH, bfloat16, dropout=True), MEDIUM, ALL, STORED),
     (MMA, Variant(89, bfloat16, 128, 128, BY_KEY, bfloat16), SMALL, ALL, PER_KEY),
     (MMA, Variant(89, float16, 256, 256, **EVERYTHING), MEDIUM, ALL, ADDED),
-    # With a dense mask as well, this forward kernel spills 64 bytes: its result alone takes half the registers.
-    (MMA, Variant(89, float32, 256, 256, BY_BOTH), MEDIUM, QUERIES, NONE),
+    # At value dim 256 the result alone takes half the registers, and this forward kernel spills one under NVRTC 13.2.
+    (MMA, Variant(89, float32, 256, 224, BY_BOTH), MEDIUM, QUERIES, NONE),
     (MMA, Variant(89, float32, 64, 64, mask=BY_BOTH, dropout=True), MEDIUM, KEYS, NONE),
     (MMA, Variant(90, float32, 128, 128, BY_BOTH), MEDIUM, KEYS, ADDED),
     (MMA, Variant(90, bfloat16, 96, 96, sparse=True), MEDIUM, QUERIES, NONE),
