@@ -8,6 +8,8 @@ from .diagnostics import Comparison, ComparisonRow, compare_backends
 from .functional import Explanation, attention, explain, merge_attention
 from .interop import convert, load_checkpoint
 from .layers import (
+    ConformerEncoder,
+    ConformerEncoderLayer,
     MultiHeadAttention,
     RelPositionMultiHeadAttention,
     RotaryEmbedding,
@@ -31,6 +33,8 @@ __all__ = [
     "Chunked",
     "Comparison",
     "ComparisonRow",
+    "ConformerEncoder",
+    "ConformerEncoderLayer",
     "DistanceBias",
     "Explanation",
     "Global",

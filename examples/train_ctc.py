@@ -1,4 +1,4 @@
-"""Trains one small CTC encoder under two backends, on the same padded batches, and compares the runs.
+"""Trains one small Conformer with CTC under two backends, on the same padded batches, and compares the runs.
 
 The speech is synthetic: each symbol is a fixed random spectrum, held for a random number of frames under noise.
 """
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from attnlayers import Padding, TransformerEncoder, set_backend
+from attnlayers import ConformerEncoder, Padding, set_backend
 
 FEATURES, SYMBOLS, BLANK = 80, 28, 0
 LARGEST_GAP = 0.05  # between the two losses at any step, as a share of the loss
@@ -36,13 +36,12 @@ class Run(NamedTuple):
 class Recogniser(nn.Module):
     def __init__(self, layers: int, width: int) -> None:
         super().__init__()
-        self.front = nn.Linear(5 * FEATURES, width)
-        self.encoder = TransformerEncoder(layers, width, width // 64, 4 * width, activation="gelu", norm_first=True)
+        self.front = nn.Linear(FEATURES, width)
+        self.encoder = ConformerEncoder(layers, width, width // 64, 4 * width, kernel_size=9)
         self.head = nn.Linear(width, SYMBOLS + 1)
 
     def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
-        hidden = self.front(F.pad(frames, (0, 0, 2, 2)).unfold(1, 5, 1).flatten(2))  # five frames at a time
-        return self.head(self.encoder(hidden, mask=Padding(lengths, lengths))).float().log_softmax(-1)
+        return self.head(self.encoder(self.front(frames), mask=Padding(lengths, lengths))).float().log_softmax(-1)
 
 
 def make_batch(spectra: Tensor, size: int, most_symbols: int) -> Batch:

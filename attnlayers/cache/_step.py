@@ -18,6 +18,7 @@ from ..masks._modes import is_capturing
 from ._kept import Pair
 from ._memory import Recall
 from ._room import reserve
+from ._storage import Placement, Storage
 from ._tokens import Positions, Tokens
 from ._track import Track
 
@@ -60,11 +61,7 @@ class Step:
 
         `whole` asks for every slot, filled or not.
         """
-        storage, placement = self.track.storage, self.placement
-        if storage is None or placement is None:
-            raise ValueError("a cross-attention layer that is called on its own cannot store tokens in its cache")
-        if layer in self.extended:
-            raise ValueError("one attention layer ran twice in a call with cache=; each use needs a cache of its own")
+        storage, placement = self._place_for(layer)
         mask = None if mask is None else as_mask(mask)
         whole = self._spans_the_slots(mask, bias) or whole
         trains = torch.is_grad_enabled() and _trains(layer, query, *new, *tensors_of(bias))
@@ -76,6 +73,38 @@ class Step:
             if whole and slots.filled.keys.is_open():
                 slots = CacheSlots(slots.offset, slots.position, LoweredMask(keys=Span(None, self.positions.after)), [])
         return key, value, slots if mask is None else Intersection(mask, slots)
+
+    def after_earlier_frames(self, layer: nn.Module, frames: Tensor, count: int) -> Tensor:
+        """Adds a convolution's (B, T, E) input. Returns it after the `count` frames before it, with 0 for no frame.
+
+        They are stored as one head of keys, so they follow whatever is done to the cache.
+        """
+        storage, placement = self._place_for(layer)
+        if self.limit is None and storage.capacity < count:
+            raise ValueError(
+                f"the convolution reads {count} earlier frames, but the rolling cache keeps {storage.capacity}"
+            )
+        keys = frames.unsqueeze(1)
+        self.check_tokens(keys)
+        trains = torch.is_grad_enabled() and _trains(layer, frames)
+        self.extended[layer] = storage.extend(layer, (keys, keys[..., :0]), placement, trains)
+        stored, name = self.extended[layer][0][:, 0], f"{count} earlier frames"
+        if name not in self.shared:
+            steps, offset = torch.arange(-count, self.tokens.count, device=frames.device), placement.slots.offset
+            positions = self.positions.start.unsqueeze(1) + steps
+            slots = (offset.unsqueeze(1) if isinstance(offset, Tensor) else offset) + steps
+            exists = (positions >= 0) & (positions < self.positions.after.unsqueeze(1))
+            self.shared[name] = slots.clamp(0, stored.shape[1] - 1), exists.unsqueeze(2)
+        slots, exists = self.shared[name]
+        return stored[self.track.samples, slots].where(exists, 0)
+
+    def _place_for(self, layer: nn.Module) -> tuple[Storage, Placement]:
+        storage, placement = self.track.storage, self.placement
+        if storage is None or placement is None:
+            raise ValueError("a cross-attention layer that is called on its own cannot store tokens in its cache")
+        if layer in self.extended:
+            raise ValueError("one attention layer ran twice in a call with cache=; each use needs a cache of its own")
+        return storage, placement
 
     def _spans_the_slots(self, mask: Mask | None, bias: AnyBias) -> bool:
         planes = [] if mask is None else [("mask", part.visible) for part in mask._leaves() if isinstance(part, Dense)]

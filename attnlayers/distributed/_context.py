@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..backends import UnsupportedError
 from ..biases._base import AnyBias
-from ..layers import MultiHeadAttention, RelPositionMultiHeadAttention
+from ..layers import ConformerEncoderLayer, MultiHeadAttention, RelPositionMultiHeadAttention
 from ..layers._switch import attention_layers
 from ..masks import Mask
 from ..masks._lowered import Extent
@@ -38,6 +38,8 @@ def set_context_parallel(model: nn.Module, group: Group | None) -> None:
 
 
 def _refusals(module: nn.Module) -> list[str]:
+    if isinstance(module, ConformerEncoderLayer):
+        return ["its convolution would see only this rank's frames"]
     if isinstance(module, RelPositionMultiHeadAttention):
         return ["relative-position scores do not pass round the ring; use rotary, or TensorParallel"]
     names = overridden(module, [MultiHeadAttention]) if isinstance(module, MultiHeadAttention) else []

@@ -9,7 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from ..layers import MultiHeadAttention, RelPositionMultiHeadAttention, TransformerDecoderLayer, TransformerEncoderLayer
+from ..layers import (
+    ConformerEncoderLayer,
+    MultiHeadAttention,
+    RelPositionMultiHeadAttention,
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+)
 from ..layers._feed_forward import FeedForward
 from ..layers._switch import HoldsAttention
 from . import _split_calls
@@ -88,6 +94,8 @@ def _ties(module: nn.Module, uses: Counter[nn.Parameter], prefix: str = "") -> l
 
 
 def _refusals(module: nn.Module, ranks: int, uses: Counter[nn.Parameter]) -> list[str]:
+    if isinstance(module, ConformerEncoderLayer):
+        return ["the plan does not know how to split its convolution; use fully_shard"]
     if isinstance(module, HoldsAttention):
         return [reason for name, norm in _norms(module).items() for reason in _ties(norm, uses, name)]
     if not isinstance(module, (MultiHeadAttention, FeedForward)):

@@ -11,7 +11,10 @@ from .._checks import describe
 from .._lossless import overflow, same_values, tie_conflicts, unaliased
 from .._torch_private import checkpoint_metadata, is_extra_state, load_pre_hooks, loads_like, with_metadata
 from ..layers import (
+    ConformerEncoder,
+    ConformerEncoderLayer,
     MultiHeadAttention,
+    RelPositionMultiHeadAttention,
     TransformerDecoder,
     TransformerDecoderLayer,
     TransformerEncoder,
@@ -44,12 +47,35 @@ _BLOCK_WITH_CROSS_ATTENTION = {
     "ffn.down_proj": ("linear2", "third_sub_layer.dense_out"),
     "ffn_norm": ("norm3", "layer_norm_3"),
 }
+# NeMo's names; then those of transformers' Parakeet, where they differ.
+_RELATIVE_ATTENTION = {
+    **_ATTENTION,
+    "out_proj": (*_ATTENTION["out_proj"], "o_proj"),
+    "pos_proj": ("linear_pos", "relative_k_proj"),
+    "pos_bias_u": ("bias_u",),
+    "pos_bias_v": ("bias_v",),
+}
+_CONFORMER_BLOCK = {
+    "first_ffn_norm": ("norm_feed_forward1",),
+    "first_ffn.up_proj": ("feed_forward1.linear1",),
+    "first_ffn.down_proj": ("feed_forward1.linear2",),
+    "self_attn_norm": ("norm_self_att",),
+    "conv_norm": ("norm_conv",),
+    "conv.in_proj": ("conv.pointwise_conv1",),
+    "conv.depthwise": ("conv.depthwise_conv",),
+    "conv.norm": ("conv.batch_norm",),
+    "conv.out_proj": ("conv.pointwise_conv2",),
+    "last_ffn_norm": ("norm_feed_forward2",),
+    "last_ffn.up_proj": ("feed_forward2.linear1",),
+    "last_ffn.down_proj": ("feed_forward2.linear2",),
+    "final_norm": ("norm_out",),
+}
 _STACK = {"final_norm": ("norm", "final_layer_norm")}
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")  # in the order in which torch.nn packs them
 
 
 def load_checkpoint(model: Model, state_dict: Mapping[str, Any], *, prefix: str = "") -> Model:
-    """Loads a torch.nn, NeMo or attnlayers `state_dict` into the attnlayers layers in `model`, and returns `model`.
+    """Loads a torch.nn, NeMo, Parakeet or attnlayers `state_dict` into our layers in `model`, and returns `model`.
 
     Other modules in `model` load under their own keys. Only keys that start with `prefix` count. Each must be used,
     each of the model's must be found, values must fit the model's dtypes, and tied weights must get equal values;
@@ -125,6 +151,8 @@ class _Translation:
         if not self._is_copied_in_place(key):
             self.entries[key] = copied(value)  # the module may keep it, or it may be another module's own
             return
+        if ".pointwise_conv" in name and isinstance(value, Tensor) and value.shape == (*target.shape, 1):
+            value = value[..., 0]  # ours is a linear layer
         shape = tuple(target.shape) if third is None else (3 * target.shape[0], *target.shape[1:])
         wrong_shape = f"it needs shape {shape}, got {describe(value)}"
         misfit = _misfit(value, target) if isinstance(value, Tensor) else wrong_shape
@@ -195,9 +223,11 @@ def _sources(module: Any, key: str, prefix: str) -> Iterator[tuple[str, int | No
     """Every name that the module's key may have elsewhere, and which third of that tensor it is, if packed."""
     child, _, rest = key.partition(".")
     if not rest:
-        yield prefix + key, None
+        yield from ((prefix + name, None) for name in (key, *_other_names(module).get(key, ())))
         return
     yield from _sources(getattr(module, child, None), rest, f"{prefix}{child}.")
+    if isinstance(module, ConformerEncoder) and f".{prefix}".endswith(".layers."):  # the rest of theirs subsamples
+        yield from _sources(module.layers, rest, prefix)
     for ours, others in _other_names(module).items():
         if key.startswith(f"{ours}."):
             for other in others:
@@ -209,7 +239,9 @@ def _sources(module: Any, key: str, prefix: str) -> Iterator[tuple[str, int | No
 
 def _other_names(module: Any) -> Mapping[str, tuple[str, ...]]:
     if isinstance(module, MultiHeadAttention):
-        return _ATTENTION
+        return _RELATIVE_ATTENTION if isinstance(module, RelPositionMultiHeadAttention) else _ATTENTION
+    if isinstance(module, ConformerEncoderLayer):
+        return _CONFORMER_BLOCK
     if isinstance(module, TransformerDecoderLayer) and module.cross_attn is not None:
         return _BLOCK_WITH_CROSS_ATTENTION
     if isinstance(module, (TransformerEncoderLayer, TransformerDecoderLayer)):
