@@ -53,6 +53,7 @@ def run_int8(dtype, tokens, width, features, outliers):
 
 
 def main():
+    torch.manual_seed(0)
     families = [("cutlass", torch.bfloat16), ("cutlass_mma", torch.bfloat16), ("cutlass", torch.float32)]
     for family in families:
         for batch, q_len, k_len in ((0, 3, 3), (1, 0, 3), (1, 3, 0), (1, 1, 1), (2, 1, 1301), (2, 131, 67)):

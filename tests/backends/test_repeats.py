@@ -115,7 +115,7 @@ def test_a_mode_sees_the_operator_and_a_profiler_the_usual_route(seen):
         attention(**seen, backend="cutlass")
     with torch.autograd.profiler.profile() as profile:
         attention(**seen, backend="cutlass")
-    assert "attnlayers::_attention_infer" in names
+    assert "attnlayers::_attention_infer_v2" in names
     assert {event.name for event in profile.function_events if "attnlayers::" in event.name} == {
         "attnlayers::attention"
     }

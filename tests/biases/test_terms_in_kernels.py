@@ -1,12 +1,13 @@
 """The position terms that our kernels compute themselves, over many tiles."""
 
 import contextlib
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import strategies
 import torch
-from contract import needs_cuda, random_inputs
+from contract import needs_cuda, random_inputs, results, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import error
@@ -180,6 +181,17 @@ def test_a_tables_level_rounds_no_score_away_and_its_lowest_value_hides(device, 
             assert error(out, attention(**arguments, mask=mask, backend="naive").double()) < 4 * max(
                 torch.finfo(dtype).eps, 1e-6
             )
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float32], ids=str)
+@pytest.mark.parametrize("offset", [2**25 + 77, -(2**29)])
+def test_both_passes_round_a_far_distance_as_the_dense_bias_does(device, dtype, offset):
+    arguments = with_gradients(random_inputs(device, dtype, q_len=150, k_len=150, head_dim=64))
+    run = partial(attention, bias=ALiBi(torch.tensor([2.0, 0.25], device=device), offset=offset))
+    naive = results(run, arguments | {"backend": "naive"})
+    for backend in BACKENDS[device]:
+        for name, got in results(run, arguments | {"backend": backend}).items():
+            assert error(got, naive[name].double()) < 8 * max(torch.finfo(dtype).eps, 2e-6), (backend, name)
 
 
 @pytest.mark.parametrize("term", [ALiBi(2) + ALiBi(2), ALiBi(2)], ids=["a sum", "offsets that differ between rows"])

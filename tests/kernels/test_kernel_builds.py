@@ -1,6 +1,7 @@
 """A covering set of kernels compiles, with no GPU, and without spills or serialised wgmma."""
 
 import itertools
+import multiprocessing
 import re
 
 import pytest
@@ -105,11 +106,18 @@ PROGRAMS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def fresh_process():
+    """In one that has run other work on a GPU, NVRTC may allocate a register differently."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("program", list(dict.fromkeys(PROGRAMS)), ids=lambda program: program.label)
-def test_a_kernel_compiles_cleanly(cuda_toolchain, program):
+def test_a_kernel_compiles_cleanly(cuda_toolchain, fresh_process, program):
     if program.target.architecture not in cuda_toolchain.architectures:
         pytest.skip(f"this NVRTC predates {program.target}")
-    cubin, log = compile_program(program)
+    cubin, log = fresh_process.apply(compile_program, [program])
     assert program.entry.encode() in cubin
     assert not re.search(r"C75\d\d|warning", log), log
     if cuda_toolchain.nvrtc_version in TUNED_FOR:

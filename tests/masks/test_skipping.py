@@ -17,19 +17,19 @@ def with_a_gap(shape, device):
 
 
 MASKS = {
-    "a bool tensor": lambda device: with_a_gap((256, LENGTH), device),
-    "its rows misaligned": lambda device: with_a_gap((2, 1, 256, LENGTH + 3), device)[..., :LENGTH],
+    "a bool tensor": lambda device: with_a_gap((384, LENGTH), device),
+    "its rows misaligned": lambda device: with_a_gap((2, 1, 384, LENGTH + 3), device)[..., :LENGTH],
     "one row of it": lambda device: with_a_gap((2, 1, 1, LENGTH), device),
     "a union": lambda device: Window(70, 70) | Global(5),
     "blocks of 64": lambda device: BlockSparse(
-        ((torch.arange(16, device=device) - 6.5).abs() > 1).expand(1, 1, 4, 16), (64, 64)
+        ((torch.arange(16, device=device) - 6.5).abs() > 1).expand(1, 1, 6, 16), (64, 64)
     ),
 }
 
 
 @pytest.mark.parametrize("name", MASKS)
 def test_hidden_tiles_are_not_read(device, name):
-    clean, mask = random_inputs(device, torch.bfloat16, q_len=256, k_len=LENGTH, head_dim=64), MASKS[name](device)
+    clean, mask = random_inputs(device, torch.bfloat16, q_len=384, k_len=LENGTH, head_dim=64), MASKS[name](device)
     poisoned = clean | {"value": clean["value"].clone()}
     poisoned["value"][:, :, 400:500] = torch.nan
     for backend in ["block_sparse", "cutlass_mma"][: 1 + (device == "cuda")]:

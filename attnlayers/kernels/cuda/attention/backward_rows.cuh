@@ -199,7 +199,7 @@ struct BackwardRows {
         CUTE_UNROLL for (int e = 0; e < 2; ++e) {
           auto own = [e](float2 pair) { return e ? pair.y : pair.x; };
           const float transformed = call.scoring.transformed(tile.scores[i + e]);
-          const float entry = terms.entry(query_step(i + e), key_step(i + e));
+          const float entry = terms.template entry<kCareful>(query_step(i + e), key_step(i + e));
           float score = kHasVectorTerm ? related[i + e] : transformed;
           if constexpr (kHasBias)
             score = fmaf(score, call.scoring.factor, own(bias) + terms.gated(entry, query_step(i + e)));

@@ -94,31 +94,37 @@ struct ScalarTerm {
   // Goes by steps from a thread's first element. Elements on one diagonal share their load or their product.
   struct Reader {
     const float *table, *gates;
-    float slope, distance;
+    float slope;
+    int distance;
 
+    // Beyond 2^24 a distance rounds. Where such keys may have weight, both passes must round it alike: kCareful.
+    template <bool kCareful>
     INLINE float entry(int query_step, int key_step) const {
-      if constexpr (kHasScalarTable) return table[key_step - query_step];
-      return kHasScalarTerm ? __fmul_rn(-slope, fabsf(distance + (key_step - query_step))) : kNoAddend;
+      const int step = key_step - query_step;
+      if constexpr (kHasScalarTable) return table[step];
+      const float own = kCareful ? float(distance + step) : float(distance) + step;
+      return kHasScalarTerm ? __fmul_rn(-slope, fabsf(own)) : kNoAddend;
     }
     INLINE float gated(float value, int query_step) const {
       return kIsGated ? __fmul_rn(value, gates[query_step]) : value;
     }
-    INLINE float at(int query_step, int key_step) const { return gated(entry(query_step, key_step), query_step); }
+    INLINE float at(int query_step, int key_step) const {
+      return gated(entry<false>(query_step, key_step), query_step);
+    }
 
     // No element of the thread's has more than this, if the slope is positive.
-    INLINE float ceiling() const { return -slope * fmaxf(fmaxf(distance - 8, -distance - kTileK), 0); }
+    INLINE float ceiling() const { return -slope * max(max(distance - 8, -distance - kTileK), 0); }
 
     // As for a bias tensor, the lowest float hides a key. That shows only in a row without a moderate bias.
     INLINE float hiding_at(int query_step, int key_step) const {
-      const float value = at(query_step, key_step);
+      const float value = gated(entry<true>(query_step, key_step), query_step);
       return kHasScalarTable ? F32::as_bias({value}).x : value;
     }
   };
 
   INLINE Reader reader(const TermTile<kTileQ, kTileK>& tile, const Corner& corner, int query, int key) const {
     if constexpr (kHasScalarTable) return {tile.table + (key - query + kTileQ - 1), tile.gates + query};
-    if constexpr (kHasScalarTerm)
-      return {nullptr, nullptr, slope, float(shift + (corner.key + key - corner.query - query))};
+    if constexpr (kHasScalarTerm) return {nullptr, nullptr, slope, shift + (corner.key + key - corner.query - query)};
     return {};
   }
 };
