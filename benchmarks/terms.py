@@ -46,12 +46,15 @@ def _masked(mask: Any = None, sees: Callable[[Tensor, Tensor], Tensor] | None = 
     return Call(partial(attention, mask=mask), sees=sees)
 
 
-def _flex(like: Call, score_mod: Callable[..., Tensor], length: int) -> Call:
+def _flex(like: Call, score_mod: Callable[..., Tensor], length: int, **options: int) -> Call:
     compiled, sees, device = torch.compile(flex_attention, dynamic=False), like.sees, like.tensors[0].device
     blocks = sees and create_block_mask(lambda b, h, i, j: sees(i, j), None, None, length, length, device)
 
     def run(query: Tensor, key: Tensor, value: Tensor, tensor: Tensor) -> Tensor:
-        return compiled(query, key, value, lambda score, b, h, i, j: score + score_mod(h, i, j, tensor), blocks)
+        def with_term(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return score + score_mod(h, i, j, tensor)
+
+        return compiled(query, key, value, with_term, blocks, kernel_options=options)
 
     return like._replace(run=run)
 
@@ -93,15 +96,9 @@ def contests(device: str) -> Iterator[Contest]:
 
     _, length, heads, _ = shape = sized(8, 2048, 12, 64)
     learned = _with_term(DistanceBias, [random(heads, 257).float()], partial(by_distance, slice(None)), plain)
-    yield Contest(
-        "DistanceBias",
-        shape,
-        True,
-        learned,
-        plain,
-        0.7,
-        _flex(learned, by_distance, length) if device == "cuda" else None,
-    )
+    # With its default stages, FlexAttention runs out of shared memory here.
+    flex = _flex(learned, by_distance, length, num_stages=2) if device == "cuda" else None
+    yield Contest("DistanceBias", shape, True, learned, plain, 0.7, flex)
 
     _, length, _, _ = shape = sized(4, 8192, 16, 128)
     window = _masked(Window(256, 256), lambda i, j: (i - j).abs() <= 256)

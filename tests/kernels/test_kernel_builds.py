@@ -151,6 +151,14 @@ def test_every_variant_has_tiles_that_fit_the_card(family, target):
         assert all(kernel.program.shared_bytes <= target.shared_limit for kernel in kernels), variant
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
+def test_a_plain_hopper_kernel_loads_ahead(head_dim):
+    """At 256 a few bytes decide it, and with one stage the backward pass takes a third longer."""
+    variant = Variant(90, bfloat16, head_dim, head_dim)
+    kernels = forward_kernel(HOPPER, variant, LARGE), backward_kernel(HOPPER, variant, ALL, NONE)
+    assert all(kernel.layout.tiling.stages >= 2 for kernel in kernels)
+
+
 @pytest.mark.parametrize("target", [SM90A, SM80], ids=str)
 def test_precompile_knows_every_int8_product(target):
     sizes = itertools.product([1, 9, 17, 33, 100, 300, 600, 9000], [7, 1024, 4096, 30000])

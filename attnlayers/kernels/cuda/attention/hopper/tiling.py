@@ -14,7 +14,6 @@ from ..variants import SizeClass, Term, Variant
 
 # CUTLASS keeps the other instruction widths in a header that takes longer to parse.
 _COMMON_WIDTHS = {16, 32, 64, 96, 128, 192, 256}
-_BARRIER_BYTES = 256
 _ONES_BYTES = 128
 _NO_PING_PONG, _ON_MMA, _ON_EXP = range(3)  # as `PingPongOn` in ping_pong.cuh
 
@@ -41,7 +40,8 @@ def _layout(variant: Variant, tiling: Tiling, owns_keys: bool, tiles: int, width
         macros["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] = 1
     pipeline = tiling.plane_stages * planes_bytes(variant, tiling, owns_keys)
     pipeline += 2 * work_info_bytes(variant, tiling.tile_k if owns_keys else tiling.tile_q)
-    return Layout(tiling, round_up(tiles + pipeline + _BARRIER_BYTES, 1024), macros)
+    barriers = 96 + 16 * (tiling.owned_stages + 2 * tiling.stages)
+    return Layout(tiling, round_up(tiles + pipeline + barriers, 1024), macros)
 
 
 def _stored_dim(variant: Variant, dim: int) -> int:
