@@ -30,8 +30,9 @@ def forward(operands: Operands, seed: Tensor | None, return_lse: bool) -> tuple[
         out.index_copy_(0, step.jobs, rows)
         if found.lse is not None:
             lse.index_copy_(0, step.jobs, found.lse)
+    del call  # the inputs' tiles make room for the output's copy
     out = from_tiles(out, batch, heads, q_len, operands.query.dtype)
-    return out, from_tiles(lse, batch, heads, q_len, call.dtype).squeeze(3).detach() if return_lse else None
+    return out, from_tiles(lse, batch, heads, q_len, lse.dtype).squeeze(3).detach() if return_lse else None
 
 
 class _Backward:
@@ -97,6 +98,7 @@ def backward(operands: Operands, seed: Tensor | None, upstream: Upstream) -> Inp
     sums = _Backward(operands, seed, upstream)
     for step in sums.call.steps():
         sums.run(step)
+    del sums.call, sums.d_out  # the inputs' tiles make room for the gradients' copies
     query, key, value, bias, sinks = operands[:5]
     d_bias = d_sinks = None
     if bias is not None and sums.d_bias is not None:
