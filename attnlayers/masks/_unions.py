@@ -23,11 +23,8 @@ def union_of(first: LoweredMask, second: LoweredMask, extent: Extent) -> Lowered
 
 def of_intervals(parts: list[Span], extent: Extent) -> LoweredMask:
     """No part's bound may decrease from one row to the next. The backward kernels rely on that."""
-
-    def filled(bound: Tensor | None, default: int) -> Tensor:
-        return torch.full((1, 1), default, device=extent.device) if bound is None else bound
-
-    bounds = [filled(part.start, 0) for part in parts] + [filled(part.end, extent.k_len) for part in parts]
+    given = [(part.start, 0) for part in parts] + [(part.end, extent.k_len) for part in parts]
+    bounds = [torch.full((1, 1), fill, device=extent.device) if bound is None else bound for bound, fill in given]
     stacked = torch.stack(torch.broadcast_tensors(*bounds)).expand(-1, -1, extent.q_len)
     return LoweredMask(rows=Span(stacked[: len(parts)], stacked[len(parts) :]))
 
