@@ -1,7 +1,6 @@
 """The union of two lowered masks. It keeps the parts' intervals where it can, and so takes linear memory."""
 
 import torch
-from torch import Tensor
 
 from ..kernels.operands import MOST_PARTS
 from ._lowered import Extent, LoweredMask, Span
