@@ -239,11 +239,11 @@ def test_the_operators_fakes_and_schemas_are_true():
     )
     inputs = choose("block_sparse", call)[1].operands(call).flattened()
     operators, utilities = torch.ops.attnlayers, ("test_schema", "test_faketensor")
-    report = torch.library.opcheck(operators._attention_train, ("ascend", True, None, *inputs), test_utils=utilities)
+    report = torch.library.opcheck(operators._attention_train_v2, ("ascend", True, None, *inputs), test_utils=utilities)
     inputs = [t.detach() if torch.is_tensor(t) else t for t in inputs]
-    out, lse, saved, seeds = operators._attention_train("ascend", True, None, *inputs)
-    inputs = ["ascend", None, saved, seeds, out, lse, True, False, *inputs]
-    assert report == torch.library.opcheck(operators._attention_backward, inputs, test_utils=utilities)
+    out, lse, saved, seeds = operators._attention_train_v2("ascend", True, None, *inputs)
+    inputs = ["ascend", None, saved, seeds, out, lse, True, False, False, *inputs]
+    assert report == torch.library.opcheck(operators._attention_backward_v2, inputs, test_utils=utilities)
     assert set(report.values()) == {"SUCCESS"}
 
 
