@@ -6,7 +6,7 @@ from .biases import ALiBi, DistanceBias, RelativeKeys
 from .cache import KVCache
 from .diagnostics import Comparison, ComparisonRow, compare_backends
 from .functional import Explanation, attention, explain, merge_attention
-from .interop import convert, load_checkpoint
+from .interop import convert, describe, load_checkpoint, optimize, restore
 from .layers import (
     ConformerEncoder,
     ConformerEncoderLayer,
@@ -57,11 +57,14 @@ __all__ = [
     "available_backends",
     "compare_backends",
     "convert",
+    "describe",
     "explain",
     "load_checkpoint",
     "merge_attention",
+    "optimize",
     "quantize_int8",
     "register_backend",
+    "restore",
     "set_backend",
 ]
 

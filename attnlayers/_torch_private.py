@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -216,3 +216,74 @@ def weight_scale_and_bias(layer: Any) -> tuple[Any, Any, Any]:
         return layer._parameters["weight"], layer._buffers["weight_scale"], layer._parameters["bias"]
     except KeyError:  # DataParallel's replicas and parametrisations keep them elsewhere
         return layer.weight, layer.weight_scale, layer.bias
+
+
+def call_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables of its forward and backward hooks, which can be listed in no public way."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def remove_call_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """The public way needs a handle, which a copy or a pickle of the module lacks."""
+    unwanted = [key for table in call_hooks(module) for key, hook in table.items() if is_unwanted(hook)]
+    for name, table in vars(module).items():
+        if name.startswith(("_forward_", "_backward_")) and isinstance(table, dict):
+            for key in unwanted:
+                table.pop(key, None)
+
+
+def has_global_hooks() -> bool:
+    """Those that every module's call runs. They too can be added in public, but not listed."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Nothing public tells that a checkpoint, or an offload, is collecting the tensors that backward needs."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters and buffers. The public generators are ten times too slow to run in every call."""
+    return module._parameters, module._buffers
+
+
+def containers_of(module: nn.Module) -> list[Any]:
+    """The lists and dicts that its call may read, torch's own among them."""
+    others = (value for name, value in vars(module).items() if isinstance(value, (list, dict)) and "hook" not in name)
+    return [*others, *call_hooks(module)]
+
+
+def global_modes() -> Any:
+    """Its `check()` says whether grad mode, autocast, determinism and matmul precision are still the same.
+
+    The public getters of the last raise if a program has mixed their old and new setters.
+    """
+    return torch._C._dynamo.guards.GlobalStateGuard()  # type: ignore[attr-defined]
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made it for one call. Nothing public shows that."""
+    return "_is_replica" in vars(module)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """The public class marks only the module that was given to FSDP, and not those inside it."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one call and few launches. A public loop would take longer than the replay that it serves."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Likewise. An integer factor leaves every value and dtype as it is."""
+    return torch._foreach_mul(list(tensors), 1) if len(tensors) > 1 else [tensor.clone() for tensor in tensors]
+
+
+def stop_allocating_to_pool(device: int, pool: Any) -> None:
+    """A capture that the driver has ended leaves the allocator waiting for it, and nothing public tells it."""
+    with contextlib.suppress(RuntimeError):  # it was not waiting
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)

@@ -13,9 +13,9 @@ from ._validation import checked_call, lowered_bias, lowered_mask
 from .backends import _naive, _redraw, _registry
 from .backends._dense_terms import with_dense_bias
 from .backends._plans import CACHE, keep
-from .backends._position_terms import attend_with_terms, first_plain_call, natively
+from .backends._position_terms import attend_after_rewrite, first_plain_call, natively
 from .backends._spec import signature_of
-from .biases._base import Bias
+from .biases._base import Bias, Lowered
 from .masks import Mask
 
 __all__ = ["Explanation", "attention", "explain", "merge_attention"]
@@ -90,16 +90,24 @@ def attention(
     """
     lowered = lowered_mask(mask, query, key, value)
     tensors: tuple[Any, ...] = (query, key, value, bias, sinks, *lowered.tensors())
-    signature = signature_of(tensors, lowered, (backend, scale, dropout_p, softcap, return_lse))
+    options: tuple[Any, ...] = (backend, scale, dropout_p, softcap, return_lse)
+    if type(bias) is Lowered and ((term := bias.term).offset is None or term.offset.shape[1] == 1):
+        # A layer's own term needs no check, so it can take the short cut too.
+        tensors = term.after((query, key, value, None, *tensors[4:]))
+        options += term.kind, term.center, term.scale
+    signature = signature_of(tensors, lowered, options)
     if signature is not None and (sized := CACHE.get(signature)) is not None:
         return sized.run(tensors)  # the checks and the choice would come out as they did before
     if isinstance(bias, Bias):
         call = checked_call(query, key, value, lowered, None, scale, dropout_p, softcap, sinks, return_lse)
-        out, lse = attend_with_terms(backend, call, lowered_bias(bias, call, mask), mask)
-        return (out, lse) if return_lse else out
-
-    call = checked_call(query, key, value, lowered, bias, scale, dropout_p, softcap, sinks, return_lse)
-    _, plan = _registry.choose(backend, call)
+        terms = lowered_bias(bias, call, mask)
+        if (native := natively(backend, call, terms)) is None:
+            out, lse = attend_after_rewrite(backend, call, terms, mask)
+            return (out, lse) if return_lse else out
+        _, plan, call = native
+    else:
+        call = checked_call(query, key, value, lowered, bias, scale, dropout_p, softcap, sinks, return_lse)
+        _, plan = _registry.choose(backend, call)
     if call._is_empty:
         plan = _naive.NAIVE  # there is nothing to compute, only an autograd graph to keep whole
     if signature is not None and (sized := plan.sized_for(call, tensors)) is not None:

@@ -14,6 +14,7 @@ from attnlayers import available_backends
 
 from . import (
     eager,
+    encoders,
     first_call,
     generations,
     int8,
@@ -60,6 +61,7 @@ def _sections(device: str, backend: str | None = None, brief: bool = False) -> d
         "first-call": Section("cuda", first_call.measure, first_call.text),
         "int8": Section("cuda", int8.measure, int8.text),
         "models": Section("cuda", models.measure, models.text),
+        "encoders": Section("cuda", encoders.measure, encoders.text),
         "sparse": Section(device, sparse.sweep, sparse_report.text, sparse_report.plot),
     }
 

@@ -4,8 +4,10 @@ import shutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from replaying import CpuPool
 
 from attnlayers.backends._plans import CACHE
+from attnlayers.execution import _buckets, _graphs
 from attnlayers.kernels.cuda.jit.toolchain import ToolchainError, find_toolchain
 
 # No deadline: an example may compile a kernel. Fixtures here hold no state that examples could share.
@@ -70,3 +72,17 @@ def cuda_toolchain():
         if os.environ.get("ATTNLAYERS_REQUIRE_NVRTC"):
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def replaying(device, monkeypatch):
+    """A device on which `optimize` replays graphs."""
+    if device == "cpu":
+        monkeypatch.setattr(_graphs, "Pool", CpuPool)
+        monkeypatch.setattr(_buckets, "most_host_limited", lambda *_: 2000)
+    return device

@@ -39,7 +39,7 @@ MODULES = {
 }
 # Each part imports only from those after it.
 PARTS = [
-    *("__main__", "_compat", "diagnostics", "interop", "distributed", "quantization", "layers", "cache"),
+    *("__main__", "_compat", "diagnostics", "interop", "execution", "distributed", "quantization", "layers", "cache"),
     *("functional", "_validation", "backends", "biases", "masks", "kernels"),
     *("_lossless", "_replay", "_recompute", "_autocast", "_checks", "_torch_private"),
 ]

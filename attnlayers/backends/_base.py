@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..biases._lowered import Term
 from ..kernels.broadcasts import unexpanded
-from ..kernels.operands import NO_TERM, TERM, Operands
+from ..kernels.operands import NO_TERM, Operands
 from ..kernels.scoring import Scoring
 from ..masks._lowered import LoweredMask, Span
 
@@ -100,9 +100,7 @@ class AttentionCall:
         tensors = (self.query, self.key, self.value, self.bias, self.sinks, *mask.tensors())
         term_scalars = NO_TERM
         if (term := self._term) is not None:
-            offset = None if term.offset is None else term.offset[:, 0]
-            tensors = (*tensors, *[None] * (TERM - len(tensors)), term.table.transpose(1, 2), term.query, offset)
-            term_scalars = term.kind, term.center, term.scale
+            tensors, term_scalars = term.after(tensors), (term.kind, term.center, term.scale)
         return Operands.of(tensors, (rows, columns, lowest, highest, self.dropout_p, *term_scalars, self._scoring))
 
     def _operands_by_row(self) -> Operands:

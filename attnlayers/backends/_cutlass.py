@@ -15,7 +15,7 @@ from ..kernels.cuda.attention.family import Family
 from ..kernels.cuda.attention.geometry import MAX_LENGTH
 from ..kernels.cuda.attention.variants import MAX_HEAD_DIM, MAX_VECTOR_TERM_DIM
 from ..kernels.cuda.jit.toolchain import ToolchainError, architecture_of, check_compiles_for
-from ..kernels.operands import VECTORS, BackwardPass, ForwardPass, Operands, Results, Upstream
+from ..kernels.operands import TERM, VECTORS, BackwardPass, ForwardPass, Operands, Results, Upstream
 from ._base import AttentionCall
 from ._kernels import KernelPlan, Kernels, SizedPlan
 from ._plans import Plan
@@ -99,7 +99,7 @@ class _CutlassPlan(KernelPlan):
 
     def sized_for(self, call: AttentionCall, tensors: Sequence[Tensor | None]) -> SizedPlan | None:
         operands = self.operands(call)
-        is_cast = any(map(operator.is_not, operands, tensors))
+        is_cast = any(map(operator.is_not, operands, tensors[:TERM]))
         return None if is_cast else SizedPlan(self, operands, call.return_lse, call.requires_grad)
 
     def refusals(self, call: AttentionCall) -> list[str]:

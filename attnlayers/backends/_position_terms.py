@@ -12,7 +12,7 @@ from ..masks._offsets import visible_diagonals
 from ._base import AttentionCall
 from ._dense_terms import attend_whole, with_dense_bias
 from ._plans import Outputs, Plan, plan_for
-from ._redraw import may_redraw, run
+from ._redraw import may_redraw
 from ._registry import BACKENDS, check_backend_name
 from ._row_block_operators import attend_in_blocks
 from ._row_blocks import RowBlocks
@@ -23,10 +23,8 @@ _CPU_LENGTH = 512
 _DEVICE_LENGTH = 1024
 
 
-def attend_with_terms(backend: str, call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> Outputs:
+def attend_after_rewrite(backend: str, call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) -> Outputs:
     with without_autocast(call.query.device):
-        if (native := natively(backend, call, bias)) is not None:
-            return run(native[1], native[2])
         if _takes_blocks(call, bias):
             return attend_in_blocks(check_backend_name(backend), _blocks(call, bias, mask))
         return attend_whole(backend, call, bias)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.operands import SLOPE, VECTORS
+from ..kernels.operands import SLOPE, TERM, VECTORS
 from ..masks._cropped import cropped_plane
 from ..masks._lowered import Span
 from ._relative import relative_scores
@@ -26,6 +26,11 @@ class Term(NamedTuple):
     def with_tensors(self, table: Any, query: Any) -> "Term":
         """The compiler of torch 2.8 cannot trace `_replace`."""
         return Term(self.kind, table, query, self.offset, self.center, self.scale)
+
+    def after(self, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The tensors of `Operands`, given those before the term's. It must have one offset for each sample."""
+        offset = None if self.offset is None else self.offset[:, 0]
+        return *tensors, *[None] * (TERM - len(tensors)), self.table.transpose(1, 2), self.query, offset
 
     def widened(self) -> "Term":
         """In one dtype, at least float32."""

@@ -1,6 +1,8 @@
 """Our backends inside torch.nn, NeMo and transformers models, and their checkpoints inside our layers."""
 
 from ._checkpoints import load_checkpoint
-from ._convert import convert
+from ._convert import convert, restore
+from ._describe import describe
+from ._optimize import optimize
 
-__all__ = ["convert", "load_checkpoint"]
+__all__ = ["convert", "describe", "load_checkpoint", "optimize", "restore"]

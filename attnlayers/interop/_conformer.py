@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._autocast import as_autocast_input
 from .._checks import describe
 from ..backends import UnsupportedError
 from ..biases._base import Bias
@@ -16,8 +17,10 @@ from ..layers._switch import Switchable
 from ..masks import Mask, Window
 from ..masks._cropped import Lowered
 from ..masks._lowered import LoweredMask
+from ..masks._packed_batch import PackedBatch, diagonals_of
 from ._family import Converted, Family, adopt, library_class, overrides
 from ._key_padding import lower_key_padding
+from ._nemo_encoder import ConvertedConformerEncoder
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -43,6 +46,9 @@ class _Attention(Converted, Switchable):
         # NeMo keeps these modules out of float16 autocast, in which its models overflow.
         is_half = query.is_cuda and torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.float16
         with torch.autocast("cuda", torch.bfloat16) if is_half else contextlib.nullcontext():
+            if value is key and not torch.is_grad_enabled():  # one cast for all; its gradient would add up in 16 bits
+                is_self, key = query is key, as_autocast_input(key)
+                query, value = key if is_self else query, key
             out = self.linear_out(attend(*self.forward_qkv(query, key, value)).transpose(1, 2).flatten(2))
         return out if cache is None else (out, cache)
 
@@ -108,7 +114,7 @@ class ConvertedRelPositionAttention(_Attention):
         cache: Tensor | None = None,
     ) -> Result:
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            query, term = self._by_distance(query, pos_emb, (1 - query.shape[2], key.shape[2] - 1))
+            query, term = self._by_distance(query, pos_emb, diagonals_of(mask, query.shape[2], key.shape[2]))
             return self._attend(query, key, value, _visible(mask, query, key), term)
 
         return self._around(attend, query, key, value, cache)
@@ -124,9 +130,16 @@ class ConvertedLocalAttention(_Attention):
     global_v: nn.Module
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, pad_mask: Tensor, pos_emb: Tensor, cache: Tensor | None = None
+        self, query: Tensor, key: Tensor, value: Tensor, pad_mask: Any, pos_emb: Tensor, cache: Tensor | None = None
     ) -> Result:
-        reasons = _local_refusals(self)  # again, since these settings are plain attributes
+        if isinstance(pad_mask, PackedBatch):  # which holds the window
+
+            def attend_packed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+                content, term = self._by_distance(query, pos_emb, (-pad_mask.left, pad_mask.right))
+                return self._attend(content, key, value, pad_mask, term)
+
+            return self._around(attend_packed, query, key, value, None)
+        reasons = local_refusals(self)  # again, since these settings are plain attributes
         if cache is not None or key.shape[1] != query.shape[1]:
             reasons.append("NeMo lines its window up only with as many keys as queries, so it takes no cache")
         if reasons:
@@ -162,7 +175,7 @@ class ConvertedLocalAttention(_Attention):
         return [linear(x).unflatten(2, (-1, self.d_k)).transpose(1, 2) for linear, x in pairs]
 
 
-def _local_refusals(module: Any) -> list[str]:
+def local_refusals(module: Any) -> list[str]:
     reasons = []
     left, right = module.att_context_size[0], module.att_context_size[1]
     if left != right or left < 1:
@@ -204,8 +217,14 @@ class NemoConformer(Family):
         reasons = overrides(module, cls, "forward", *replaced, *(_GLOBAL_METHODS if has_global_tokens else ()))
         if not isinstance(module.dropout, nn.Dropout) or module.dropout.p >= 1:
             reasons.append(f"its dropout must be a Dropout with p below 1, got {module.dropout}")
-        return reasons + (_local_refusals(module) if mixin is ConvertedLocalAttention else [])
+        return reasons + (local_refusals(module) if mixin is ConvertedLocalAttention else [])
 
     def apply(self, modules: list[nn.Module]) -> None:
         for module in modules:
             adopt(module, _CLASSES[_nemo_class(module).__name__][0])
+
+    def add_hooks(self, model: nn.Module) -> None:
+        for module in model.modules():
+            cls = None if isinstance(module, Converted) else library_class(module, "nemo", "ConformerEncoder")
+            if cls is not None and not overrides(module, cls, "forward_internal", "_create_masks"):
+                adopt(module, ConvertedConformerEncoder)

@@ -2,12 +2,15 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from .._checks import is_overridden
+
+OURS = "_attnlayers_"
 
 
 class Family(abc.ABC):
@@ -31,6 +34,9 @@ class Family(abc.ABC):
     def add_hooks(self, model: nn.Module) -> None:  # noqa: B027
         """Adds what is missing, at the end of every `convert`: the attention may have been converted before."""
 
+    def restore_surroundings(self, model: nn.Module) -> None:  # noqa: B027
+        """Undoes `adjust_surroundings`. `restore` itself removes our hooks, and attributes that begin with `OURS`."""
+
 
 class Converted(nn.Module):
     """Base of the mixins that `adopt` puts in front of another library's class. Their `__init__` never runs."""
@@ -46,21 +52,37 @@ class Converted(nn.Module):
 
 def adopt(module: nn.Module, mixin: type) -> None:
     """Gives the module the mixin's methods. It stays the same object, with its class's name, parameters and hooks."""
+    _change_class(module, lambda cls: _mixed(mixin, original_class(cls)))
+
+
+def disown(module: nn.Module) -> None:
+    """Gives the module its own class back, and drops what we kept on it."""
+    names = [name for name in vars(module) if name.startswith(OURS)]
+    if isinstance(module, Converted):
+        names += [name for name in ("_backend", "_hands_on_table") if name in vars(module)]
+        _change_class(module, original_class)
+    for name in names:
+        del vars(module)[name]
+
+
+def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:
     cls: type = type(module)
     if parametrize.is_parametrized(module):  # whose class torch expects to find on top
-        module.__class__ = type(cls.__name__, (_mixed(mixin, _original(cls.__bases__[0])),), dict(vars(cls)))
+        module.__class__ = type(cls.__name__, (change(cls.__bases__[0]),), dict(vars(cls)))
     else:
-        module.__class__ = _mixed(mixin, _original(cls))
+        module.__class__ = change(cls)
 
 
-def _original(cls: type) -> type:
+def original_class(cls: type) -> type:
     """A new mixin takes the place of an earlier one."""
     return vars(cls).get("_made_from", (None, cls))[1]
 
 
 @functools.cache
 def _mixed(mixin: type, original: type) -> type:
-    return type(original.__name__, (mixin, original), {"_made_from": (mixin, original), "__module__": __name__})
+    # transformers looks up what a model can record by its class's full name.
+    home = original.__module__ if hasattr(original, "_can_record_outputs") else __name__
+    return type(original.__name__, (mixin, original), {"_made_from": (mixin, original), "__module__": home})
 
 
 def _blank(mixin: type, original: type) -> nn.Module:

@@ -6,21 +6,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._checks import describe
-from .._torch_private import never_compiled_alone
+from .._torch_private import is_watched, never_compiled_alone, write_count
 from ..biases import DistanceBias, RelativeKeys
 from ..biases._base import Bias
 from ..functional import _attention_weights
 from ..layers._relative import content_and_distance
 from ..layers._switch import Switchable
+from ..masks import Mask
 from ..masks._cropped import Lowered
 from ..masks._lowered import LoweredMask
+from ..masks._modes import is_capturing
+from ..masks._packed_batch import diagonals_of
 from ._family import Converted
 from ._key_padding import lower_key_padding, lower_padded_plane
 from ._transformers_attention import Routed, attend, is_routed, wants_weights
 
 Result = tuple[Tensor, Tensor | None]
+
+_LOWERED = WeakIdKeyDictionary()
 
 
 class ParakeetAttention(Routed):
@@ -41,16 +47,29 @@ class ParakeetAttention(Routed):
         if not is_routed(self.config):  # `set_attn_implementation` has led elsewhere
             return super().forward(hidden_states, position_embeddings, attention_mask, **kwargs)
         query, key, value = (_heads(p(hidden_states), self.head_dim) for p in (self.q_proj, self.k_proj, self.v_proj))
-        query, term = _transformer_xl(
-            query, self.bias_u, self.bias_v, self.relative_k_proj, position_embeddings, self.scaling
-        )
         batch, heads, length, _ = query.shape
-        shape = batch, heads, length, length
-        mask = Lowered(LoweredMask() if attention_mask is None else lower_padded_plane(attention_mask.bool(), shape))
+        mask = _lowered_once(attention_mask, self, (batch, heads, length, length))
+        query, term = _transformer_xl(
+            query, self.bias_u, self.bias_v, self.relative_k_proj, position_embeddings, self.scaling, mask
+        )
         out, weights = attend(
             self, query, key, value, mask, self.attention_dropout, self.scaling, position_bias=term, **kwargs
         )
         return self.o_proj(out.flatten(2)), weights
+
+
+def _lowered_once(mask: Any, layer: nn.Module, scores: tuple[int, int, int, int]) -> Mask:
+    """The later layers share what the first made of the encoder's plane. When it comes again, a new pass has begun."""
+    if mask is None or isinstance(mask, Mask):
+        return Lowered(LoweredMask()) if mask is None else mask
+    if is_watched():
+        return Lowered(lower_padded_plane(mask.bool(), scores))
+    now = write_count(mask), scores, is_capturing(mask), torch.is_inference_mode_enabled()
+    first, then, lowered = _LOWERED.get(mask, (id(layer), None, None))
+    if first == id(layer) or then != now:
+        lowered = Lowered(lower_padded_plane(mask.detach().bool(), scores))  # which must not keep `mask` alive
+        _LOWERED[mask] = id(layer), now, lowered
+    return lowered
 
 
 class W2vBertAttention(Routed):
@@ -179,11 +198,12 @@ def _by_weights(linear: Any, x: Tensor) -> Tensor:
 
 
 def _transformer_xl(
-    query: Tensor, u: Tensor, v: Tensor, project: nn.Module, embeddings: Tensor | None, scale: float
+    query: Tensor, u: Tensor, v: Tensor, project: nn.Module, embeddings: Tensor | None, scale: float, mask: Any = None
 ) -> tuple[Tensor, Bias]:
-    """`embeddings` start at j - i = 1 - T. Dropout makes them differ by sample, which `RelativeKeys` cannot hold."""
+    """`embeddings` have a row for each j - i. Dropout makes them differ by sample, which `RelativeKeys` cannot hold."""
     batch, _, length, head_dim = query.shape
-    rows = 2 * length - 1
+    lowest, highest = diagonals_of(mask, length, length)
+    rows = highest - lowest + 1
     if (
         embeddings is None
         or embeddings.dim() != 3
@@ -196,4 +216,4 @@ def _transformer_xl(
     table = project(embeddings).unflatten(2, (-1, head_dim))
     if scale != head_dim**-0.5:  # which is what the term applies
         table = table * (scale * head_dim**0.5)
-    return content_and_distance(query, u, v, table, 1 - length)
+    return content_and_distance(query, u, v, table, lowest)

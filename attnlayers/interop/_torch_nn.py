@@ -10,16 +10,18 @@ from .._checks import describe
 from ..biases._tensors import summed_biases
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
-from ..masks import Causal
+from ..masks import Causal, Mask
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
-from ._family import Converted, Family, adopt, overrides
+from ._family import OURS, Converted, Family, adopt, overrides
 from ._key_padding import can_read, lower_key_padding
 
 if TYPE_CHECKING:
     _Original = nn.MultiheadAttention
 else:
     _Original = nn.Module
+
+_NESTED = f"{OURS}use_nested_tensor"
 
 
 class TorchNn(Family):
@@ -42,7 +44,13 @@ class TorchNn(Family):
     def adjust_surroundings(self, model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, nn.TransformerEncoder):
+                vars(module).setdefault(_NESTED, getattr(module, "use_nested_tensor", False))
                 module.use_nested_tensor = False  # which waits for the device, and saves nothing that we do not
+
+    def restore_surroundings(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if _NESTED in vars(module):
+                module.use_nested_tensor = vars(module)[_NESTED]
 
 
 def keep_off_fast_path(module: nn.Module, args: Any) -> None:
@@ -93,6 +101,15 @@ class TorchAttention(Converted, Switchable, _Original):
         weights = _attention_weights(query, key, mask, bias)
         weights = weights.mean(1) if average_attn_weights else weights
         return out, weights if is_batched else weights[0]
+
+    def on_packed(self, x: Tensor, mask: Mask) -> Tensor:
+        """Self-attention over (1, N, E), whatever `batch_first` says."""
+        heads = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.num_heads, self.head_dim))
+        query, key, value = heads.unbind(2)  # so that backward stacks their gradients in this very layout
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        dropout_p = self.dropout if self.training else 0.0
+        out = self._attention(query, key, value, mask=mask, dropout_p=dropout_p, backend=self.backend)
+        return self.out_proj(out.transpose(1, 2).flatten(2))
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         is_packed = self.kdim == self.vdim == self.embed_dim

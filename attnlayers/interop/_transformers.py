@@ -9,12 +9,12 @@ from types import CodeType
 
 from torch import nn
 
-from ._family import Family, adopt, library_class
+from ._family import OURS, Family, adopt, library_class
 from ._transformers_arguments import FOREIGN_ARGUMENTS
 from ._transformers_positions import forget_positions, note_positions
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
-_HOOKED = "_attnlayers_hooked"
+_HOOKED, _BEFORE = f"{OURS}hooked", f"{OURS}implementation_of_"
 _ATTENDS = {"softmax", "Softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
 
@@ -49,7 +49,18 @@ class Transformers(Family):
         for attributes, name in held:
             attributes[name] = copy.deepcopy(attributes[name], copies)
         for attributes, name in held:
+            attributes.setdefault(f"{_BEFORE}{name}", attributes[name]._attn_implementation)
+        for attributes, name in held:
             route(attributes[name])
+
+    def restore_surroundings(self, model: nn.Module) -> None:
+        held = [(vars(module), name) for module in model.modules() for name in vars(module)]
+        # Inner modules first, since a config also leads back those of its parts that no module holds.
+        for attributes, name in reversed(held):
+            if _is_config(attributes[name]):
+                from ._transformers_attention import lead_back
+
+                lead_back(attributes[name], attributes.get(f"{_BEFORE}{name}"))
 
     def add_hooks(self, model: nn.Module) -> None:
         for module in model.modules():

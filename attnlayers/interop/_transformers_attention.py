@@ -16,6 +16,7 @@ from ..layers._switch import Switchable
 from ..masks import Causal, Mask, Packed
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
+from ..masks._packed_batch import PackedBatch
 from ._family import Converted
 from ._transformers_arguments import FOREIGN_ARGUMENTS
 from ._transformers_lowering import Request, lower_late
@@ -56,6 +57,16 @@ def route(config: Any) -> None:
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             route(part)
+
+
+def lead_back(config: Any, before: str | None) -> None:
+    """Undoes `route`. A model that release 0.1 converted does not know its former implementation."""
+    if is_routed(config):
+        usual = "eager" if config._attn_implementation == _AFTER_EAGER else "sdpa"
+        config._attn_implementation_internal = usual if before in (None, _AFTER_EAGER, _AFTER_OTHERS) else before
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            lead_back(part, None)
 
 
 def attend(
@@ -110,9 +121,14 @@ def attend(
         backend=layer._backend,
     )
     weights = None
-    if wants_weights(output_attentions):
+    if not isinstance(mask, PackedBatch) and wants_weights(output_attentions):  # a lone compiled block cannot ask
         weights = _attention_weights(query, key, mask, bias, scaling, softcap, s_aux)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def is_recording() -> bool:
+    """Whether the model's hooks now collect its blocks' hidden states or attention weights."""
+    return bool(_RECORDED.get())
 
 
 def wants_weights(output_attentions: bool | None) -> bool:

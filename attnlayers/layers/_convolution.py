@@ -11,6 +11,7 @@ from ..cache._kv_cache import KVCache, as_one_step
 from ..masks import Mask, Packed, Padding
 from ..masks._base import as_mask
 from ..masks._lowered import Extent, Span
+from ..masks._packed_batch import PackedBatch
 
 
 class Frames(NamedTuple):
@@ -25,6 +26,8 @@ class Frames(NamedTuple):
         batch, length, _ = x.shape
         extent, real, before, boundaries = Extent(batch, None, length, length, x.device), Span(), None, 0
         for part in [] if mask is None else as_mask(mask)._parts():
+            if isinstance(part, PackedBatch):  # whose gaps keep the samples apart
+                return Frames(part.is_real, None, 0)
             if isinstance(part, Padding):
                 lowered = part._lower(extent)
                 real = real.intersect(lowered.keys).intersect(lowered.queries)
@@ -36,37 +39,60 @@ class Frames(NamedTuple):
         return Frames(None if is_real is None else is_real[:, :, None], before, boundaries)
 
 
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, behind: int = 0, ahead: int = 0) -> Tensor:
+    """Over (B, T, features), with so many frames of zeros around them."""
+    x, padding = (x, behind) if behind == ahead else (F.pad(x, (0, 0, behind, ahead)), 0)
+    channels_last = x.unsqueeze(1).permute(0, 3, 1, 2)
+    out = F.conv2d(channels_last, weight.unsqueeze(2), bias, padding=(0, padding), groups=x.shape[2])
+    return out.permute(0, 2, 3, 1).squeeze(1)
+
+
 class DepthwiseConv(nn.Conv1d):
     """Over (B, T, features), with no padding of its own."""
 
     def forward(self, input: Tensor) -> Tensor:
-        channels_last = input.unsqueeze(1).permute(0, 3, 1, 2)
-        out = F.conv2d(channels_last, self.weight.unsqueeze(2), self.bias, groups=self.groups)
-        return out.permute(0, 2, 3, 1).squeeze(1)
+        return depthwise(input, self.weight, self.bias)
 
 
 class FrameBatchNorm(nn.BatchNorm1d):
-    """Over (frames, features). Its statistics count only the real frames, without a wait for the device."""
+    """Over (frames, features). Its statistics count only the real frames."""
 
     def forward(self, input: Tensor, is_real: Tensor | None = None) -> Tensor:
         if is_real is None or (not self.training and self.running_mean is not None):
             return super().forward(input)
-        count, frames = is_real.sum(), input.where(is_real, 0).to(torch.promote_types(input.dtype, torch.float32))
-        mean = frames.sum(0) / count.clamp(min=1)
-        centred = (frames - mean).where(is_real, 0)
-        squares = centred.square().sum(0)
-        if self.training and self.track_running_stats:
-            self._track(mean.detach(), squares.detach() / (count - 1).clamp(min=1), count > 1)
-        scale = (squares / count.clamp(min=1) + self.eps).rsqrt() * self.weight
-        return torch.addcmul(self.bias.to(scale.dtype), centred, scale).to(input.dtype)
+        return batch_norm_over(self, input, is_real)
 
-    def _track(self, mean: Tensor, variance: Tensor, counts: Tensor) -> None:
-        assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(counts)
-        share = counts.to(mean.dtype)
-        share = share / self.num_batches_tracked.clamp(min=1) if self.momentum is None else share * self.momentum
-        for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
-            running.copy_(running.to(latest.dtype).lerp(latest, share))
+
+def batch_norm_over(
+    norm: nn.BatchNorm1d, x: Tensor, is_counted: Tensor, total: Tensor | None = None, others: Tensor | None = None
+) -> Tensor:
+    """With the statistics of some of the (frames, features), and without a wait for the device.
+
+    If they are of `total` frames, each of those that `x` lacks holds `others`, or 0.
+    """
+    count, frames = is_counted.sum(), x.where(is_counted, 0).to(torch.promote_types(x.dtype, torch.float32))
+    sums, lacking = frames.sum(0), None if total is None else total - count
+    count = count if total is None else total
+    mean = (sums if lacking is None or others is None else sums + lacking * others) / count.clamp(min=1)
+    centred = (frames - mean).where(is_counted, 0)
+    squares = centred.square().sum(0)
+    if lacking is not None:
+        squares = squares + lacking * (mean if others is None else mean - others).square()
+    if norm.training and norm.track_running_stats:
+        _track(norm, mean.detach(), squares.detach() / (count - 1).clamp(min=1), count > 1)
+    scale = (squares / count.clamp(min=1) + norm.eps).rsqrt()
+    if not norm.affine:
+        return (centred * scale).to(x.dtype)
+    return torch.addcmul(norm.bias.to(scale.dtype), centred, scale * norm.weight).to(x.dtype)
+
+
+def _track(norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor, counts: Tensor) -> None:
+    assert norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None
+    norm.num_batches_tracked.add_(counts)
+    share = counts.to(mean.dtype)
+    share = share / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else share * norm.momentum
+    for running, latest in ((norm.running_mean, mean), (norm.running_var, variance)):
+        running.copy_(running.to(latest.dtype).lerp(latest, share))
 
 
 class Convolution(nn.Module):
