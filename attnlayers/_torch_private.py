@@ -153,6 +153,11 @@ def int8_product(left: Tensor, right: Tensor) -> Tensor:
     return torch._int_mm(left, right)
 
 
+def relu_of_product(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """relu(bias + left @ right) in the product's own launch, which no public function asks cuBLAS for."""
+    return torch._addmm_activation(bias, left, right)
+
+
 def has_vnni() -> bool:
     """torch 2.8 has no `torch.cpu.get_capabilities`."""
     return torch.cpu._is_vnni_supported()
@@ -273,8 +278,10 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """In one call and few launches. A public loop would take longer than the replay that it serves."""
-    if targets:
+    if len(targets) > 1:
         torch._foreach_copy_(list(targets), list(sources))
+    elif targets:
+        targets[0].copy_(sources[0])
 
 
 def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

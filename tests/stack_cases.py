@@ -171,7 +171,7 @@ def step(case, model, x, lengths):
     upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
     sources = [x, *(weight for weight in model.parameters() if weight.requires_grad)]
     gradients = torch.autograd.grad(out, sources, upstream, allow_unused=True, materialize_grads=True)
-    return out, gradients, [buffer.clone() for buffer in model.buffers()]
+    return out, [gradient / len(out) ** 0.5 for gradient in gradients], [buffer.clone() for buffer in model.buffers()]
 
 
 def assert_close(got, exact, device="cpu"):

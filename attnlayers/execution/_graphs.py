@@ -98,7 +98,7 @@ class Graphs:
     def make_room(self, measure: str, size: int) -> None:
         """Before a call that may be the largest so far, gives up the graphs unless both surely fit."""
         kind = measure, torch.is_grad_enabled()
-        if size > (largest := self._largest.get(kind, 0)):
+        if size > (largest := max(self._largest.get(kind, 0), self._largest.get((measure, True), 0))):
             with self.lock:
                 self._largest[kind], pool = size, self.pool
                 if pool is not None and not is_capturing(pool.device):

@@ -94,7 +94,7 @@ class PackedCall:
             else:
                 known.append(None)
         if None in known:
-            counts = [packing.count for packing in packings]
+            counts = [packing.count() for packing in packings]
             known = torch.stack(counts).tolist() if len(counts) > 1 else [int(counts[0])]
         return [max(count or 0, 1) for count in known]
 
@@ -116,14 +116,14 @@ def _reach(mask: LoweredMask, furthest: int) -> tuple[int, int]:
 def _run(
     adapter: Adapter, blocks: Sequence[nn.Module], form: Form, x: Tensor, table: Tensor, *inputs: Tensor
 ) -> list[Tensor]:
-    tokens = Tokens(table.contiguous(), form.has_flags)
+    tokens = Tokens(table, form.has_flags)
     bounds, others = tokens.bounds[: form.own_bounds], list[object](inputs)
     x, mask = tokens.cleaned(x, form.isolates), tokens.as_keys(bounds, tokens, form.reach, form.has_holes)
     seen = [(tokens, bounds)]
     if form.counts_padding:
         mask.counted = tokens.counted()
     if form.has_memory:
-        memory, bounds = Tokens(inputs[0].contiguous(), False), tokens.bounds[form.own_bounds :]
+        memory, bounds = Tokens(inputs[0], False), tokens.bounds[form.own_bounds :]
         others = [memory.cleaned(inputs[1], form.isolates), memory.as_keys(bounds, tokens, form.reach, False)]
         seen.append((memory, bounds))
     for block in blocks:

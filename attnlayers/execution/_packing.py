@@ -50,9 +50,12 @@ class Packing:
         if gap:
             self.places = self.places - gap
             ends[:, :-1] -= gap
-        self.count = ends[-1, -1]
+        self.first, self.last, self._ends = self.places[:, :1], self.places[:, -1:], ends.view(-1)
         # The gap after a sample, and the filler after the last, repeat its last token, so no bound ever decreases.
-        self.source = torch.searchsorted(ends.view(-1)[:-1], torch.arange(room, device=x.device), right=True)
+        self.source = torch.searchsorted(self._ends[:-1], torch.arange(room, device=x.device), right=True)
+
+    def count(self) -> Tensor:
+        return self._ends[-1]
 
     def pack(self, x: Tensor, size: int) -> Tensor:
         """To (1, size, E)."""
@@ -68,16 +71,17 @@ class Packing:
 
         A batch norm that counts padding is shown up to `halo` padded frames of each sample.
         """
-        first, last = self.places[:, :1], self.places[:, -1:]
+        first, last = self.first, self.last
         rows = [last, last if flags is None else flags, last, last, *bounds]
         if halo is not None:
             rows[_COUNTED_END] = torch.minimum(last + halo, first + self.length)
             rows[_COUNTED] = torch.full_like(last, self.batch * self.length)
-        return torch.stack([row.expand(self.batch, self.length) for row in rows]).flatten(1)[:, self.source]
+        stacked = torch.stack(torch.broadcast_tensors(*rows)).expand(-1, self.batch, self.length)
+        return stacked.flatten(1).index_select(1, self.source)
 
     def bounds(self, mask: LoweredMask, q_len: int, is_only_padding: bool) -> list[Tensor]:
         """For queries that see these tokens under `mask`: their sample's two ends, each part's start, and its end."""
-        first, last = self.places[:, :1], self.places[:, -1:]
+        first, last = self.first, self.last
         if is_only_padding:
             return [first, last, first, last]
         shown = LoweredMask(mask.min_diagonal, mask.max_diagonal, mask.keys, rows=mask.rows)
@@ -100,25 +104,22 @@ class Tokens:
         self.is_key = self.is_kept & (table[_FLAGS] > 0) if has_flags else self.is_kept
         self.is_real = self.is_kept & (table[_FLAGS] > 1) if has_flags else self.is_kept
         self.bounds = table[_COUNTED + 1 :]
-        self._spoilt_before: Tensor | None = None
 
     def cleaned(self, x: Tensor, isolates: bool) -> Tensor:
         """With zeros in the gaps and the filler. A weight of 0 does not stop a NaN, so `isolates` takes those out."""
         if not isolates:
             return x.where(self.is_kept[:, None], 0)
-        is_finite = x[0].sum(1, dtype=torch.promote_types(x.dtype, torch.float32)).abs() < torch.inf
-        self.is_finite, self._spoilt_before = is_finite, F.pad((self.is_key > is_finite).cumsum(0), (1, 0))
-        return x.where((self.is_kept & is_finite)[:, None], 0)
+        self.is_finite = x[0].sum(1, dtype=torch.promote_types(x.dtype, torch.float32)).abs() < torch.inf
+        return x.where((self.is_kept & self.is_finite)[:, None], 0)
 
     def spoils(self, bounds: Tensor) -> Tensor:
         """For each query, whether `cleaned` took a key out of its sample."""
-        assert self._spoilt_before is not None
-        before, after = self._spoilt_before[bounds[:2]]
+        before, after = F.pad((self.is_key & ~self.is_finite).cumsum(0), (1, 0))[bounds[:2]]
         return after > before
 
     def as_keys(self, bounds: Tensor, queries: "Tokens", reach: tuple[int, int], has_holes: bool) -> PackedBatch:
         start, end = bounds[2:].chunk(2)
-        rows = Span(start, end) if len(start) == 1 else Span(start[:, None], end[:, None])
+        rows = Span(start, end) if len(start) == 1 else Span(start[:, None].contiguous(), end[:, None].contiguous())
         lowest, highest = (-reach[0], reach[1]) if queries is self else (None, None)
         keys, real_queries = Span(None, self.table[_LAST, -1:]), Span(None, queries.table[_LAST, -1:])
         dense = self.is_key[None, None, None] if has_holes else None

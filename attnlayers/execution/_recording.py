@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .._autocast import without_autocast
-from .._torch_private import copies_of, copy_each, write_count
+from .._torch_private import bare_apply, copies_of, copy_each, write_count
 from ._pool import Pool
+from ._stand_ins import copy_by_dtype, with_stand_ins
 
 Function = Callable[..., Sequence[Tensor]]
 Launch = Callable[[Any], None]
@@ -56,9 +57,8 @@ class Recording:
         pending: list[Any] = []  # from forward to backward
 
         def forward() -> Sequence[Tensor]:
-            # Leaves of its own keep the hooks on the real ones, and DDP's hold on their streams, out of the graph.
             leaves = [t.detach().requires_grad_(at in self.wanted) for at, t in enumerate(self.inputs)]
-            with _with_new_leaves(modules, self.weights) as weights:
+            with with_stand_ins(modules, self.weights) as weights:
                 outputs = function(*leaves)
             pending[:] = outputs, [*leaves, *weights]
             return [output.detach() for output in outputs]
@@ -81,14 +81,13 @@ class Recording:
                 self.outputs = pool.buffers("output", forward())
                 if self.wanted:
                     self.upstream = [tensor.zero_() for tensor in pool.buffers("upstream", self.outputs)]
-                    found = backward()
-                    self.wanted = [at for at, each in zip(self.wanted, found, strict=True) if each is not None]
-                    self.gradients = pool.buffers("gradient", [each for each in found if each is not None])
-                    del found
+                    self.wanted = [at for at, found in zip(self.wanted, backward(), strict=True) if found is not None]
+                    sources = (*self.inputs, *self.weights)
+                    self.gradients = pool.buffers("gradient", [sources[at] for at in self.wanted])
         pending.clear()
         self.forward_graph = pool.capture(keep_outputs)
         if self.wanted:
-            self.backward_graph = pool.capture(lambda: copy_each(self.gradients, backward()))
+            self.backward_graph = pool.capture(lambda: copy_by_dtype(self.gradients, backward()))
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -102,7 +101,7 @@ class Recording:
 
     def __call__(self, inputs: Sequence[Tensor], launch: Launch | None = None) -> Sequence[Tensor]:
         if self.backward_graph is not None:
-            return _Replay.apply(self, *inputs, *self.weights)
+            return _replay(self, *inputs, *self.weights)
         self.replay_forward(inputs, launch)
         return copies_of(self.outputs)
 
@@ -120,13 +119,10 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = tensors[: len(recording.inputs)]
-        ctx.recording, ctx.drawn, ctx.version = (
-            recording,
-            recording.pool.generator.get_state(),
-            recording.weights_version(),
-        )
-        ctx.save_for_backward(*inputs)
+        ctx.recording, ctx.drawn = recording, recording.pool.generator.get_state()
         recording.replay_forward(inputs)
+        ctx.version = recording.weights_version()
+        ctx.save_for_backward(*inputs)
         recording.pool.owner = ctx.drawn
         return tuple(copies_of(recording.outputs))
 
@@ -149,6 +145,9 @@ class _Replay(torch.autograd.Function):
         return None, *map(found.get, range(len(inputs) + len(recording.weights)))
 
 
+_replay = bare_apply(_Replay)
+
+
 def _running_statistics(module: nn.Module) -> list[Tensor]:
     return list(module.buffers(recurse=False)) if getattr(module, "track_running_stats", False) else []
 
@@ -163,21 +162,3 @@ def _for_capture() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
-
-
-@contextlib.contextmanager
-def _with_new_leaves(modules: Sequence[nn.Module], weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    leaves = {weight: nn.Parameter(weight.detach()) for weight in weights}
-    held = [
-        (module, name, weight)
-        for module in modules
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
-        if weight in leaves
-    ]
-    try:
-        for module, name, weight in held:
-            setattr(module, name, leaves[weight])
-        yield list(leaves.values())
-    finally:
-        for module, name, weight in held:
-            setattr(module, name, weight)

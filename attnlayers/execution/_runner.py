@@ -64,11 +64,18 @@ class Runner:
         if (survey := self.survey([blocks])).refusal is not None:
             return self.as_before(survey.refusal, stack, stock, call)
         loop = _Loop(self, survey, stack, call, blocks)
-        return loop.finished(stock(_with_attribute(stack, self.adapter.blocks, loop), call))
+        with self.undisturbed():
+            return loop.finished(stock(_with_attribute(stack, self.adapter.blocks, loop), call))
 
     def as_before(self, reason: str, stack: nn.Module, stock: Callable[..., Any], call: Call) -> Any:
         self.outcomes[f"ran as before: {reason}"] += 1
-        return stock(stack, call)
+        with self.undisturbed():
+            return stock(stack, call)
+
+    def undisturbed(self) -> contextlib.AbstractContextManager:
+        """While another thread captures, the blocks hold stand-ins for their parameters."""
+        may_capture = self.cuda_graphs and any(survey.most_replayed for survey in self._surveys)
+        return self.graphs.lock if may_capture else contextlib.nullcontext()
 
     def _step(self, step: Step, stack: nn.Module, stock: Callable[..., Any], call: Call) -> Any:
         inputs, survey = [call[name] for name in step.tensors], self.survey(list(stack.children()))
@@ -133,9 +140,7 @@ class _Loop:
         function = packed.function(runner.adapter, blocks)
         inputs = [packed.packing.pack(x if self.time_dim else x.transpose(0, 1), packed.size), *packed.inputs]
         if reason := packed.why_eager or why_not_replayed(x.device):
-            # While another thread captures, the blocks hold stand-ins for their parameters.
-            with runner.graphs.lock if torch.is_grad_enabled() else contextlib.nullcontext():
-                outputs, outcome = function(*inputs), f"{EAGER}: {reason}"
+            outputs, outcome = function(*inputs), f"{EAGER}: {reason}"
         else:
             key, share = (self.survey, index, len(blocks), packed.form), len(blocks) / len(self.blocks)
             outputs, outcome = runner.graphs.run(key, function, inputs, blocks, share)

@@ -17,6 +17,8 @@ _SKIPPING = ("cutlass", "cutlass_mma", "block_sparse")
 
 
 class Survey:
+    most_replayed = 0  # tokens in a call
+
     def __init__(self, adapter: Adapter, roots: Sequence[nn.Module]) -> None:
         self.watch = Watch(roots)
         modules, tensors = self.watch.modules, self.watch.tensors

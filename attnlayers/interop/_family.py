@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from .._checks import is_overridden
 
 OURS = "_attnlayers_"
+RUNNER = f"{OURS}runner"  # the attribute that an optimised stack has
 
 
 class Family(abc.ABC):

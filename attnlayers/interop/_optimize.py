@@ -9,7 +9,7 @@ from .._checks import flag
 from ..backends import UnsupportedError
 from ..execution._runner import Runner
 from ._convert import Model, check_model, conversion_refusals, convert_the_rest
-from ._family import adopt, library_class
+from ._family import RUNNER, adopt, library_class
 from ._stacks.base import Stack
 from ._stacks.nemo import NemoConformerStack, NemoTransformerStack
 from ._stacks.own import OwnStack
@@ -53,7 +53,7 @@ def optimize(model: Model, *, skip_padding: bool = True, cuda_graphs: bool = Tru
         if refusal is None:
             convert_the_rest(whole)
             adapter.prepare(stack)
-            vars(stack)["_attnlayers_runner"] = Runner(adapter, *options)
+            vars(stack)[RUNNER] = Runner(adapter, *options)
             adopt(stack, adapter.mixin)
     return model
 

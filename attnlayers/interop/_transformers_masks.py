@@ -13,7 +13,7 @@ from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
 from ..masks._modes import Handover, outside_inference_mode
 from ._transformers_lowering import Request, lower, lower_late, read
-from ._transformers_positions import positions_for
+from ._transformers_positions import is_packed_later, positions_for
 
 
 class ModelMask:
@@ -117,7 +117,9 @@ def build_mask(
     extent = Extent(batch_size, None, q_length, kv_length, torch.device(device))
     # Where it may skip its mask, transformers' own builder reads the padding too. One look spares every layer a row.
     may_skip = bool(allow_is_causal_skip or allow_is_bidirectional_skip)
-    may_wait = may_skip and attention_mask is not None and not is_tracing(attention_mask)
+    may_wait = (
+        may_skip and attention_mask is not None and not is_tracing(attention_mask) and not is_packed_later(config)
+    )
     chunk_size = local_size if local_size and local_size == getattr(config, "attention_chunk_size", None) else None
     is_causal = allow_is_bidirectional_skip is None
     may_be_packed = batch_size == 1 and q_length > 1 and kv_length >= q_length

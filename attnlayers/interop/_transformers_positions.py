@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import never_compiled_alone
+from ._family import RUNNER
 
 
 class _Pass(threading.local):
@@ -19,7 +20,7 @@ class _Pass(threading.local):
 
     def __init__(self) -> None:
         # In a dict, since torch.compile loses writes to a thread-local's attributes.
-        self.noted: dict[str, Any] = {"config": None, "arguments": {}}
+        self.noted: dict[str, Any] = {"config": None, "arguments": {}, "packs": False}
 
 
 _current = _Pass()
@@ -29,12 +30,18 @@ _current = _Pass()
 def note_positions(names: tuple[str, ...], module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     """`names` are those of the module's positional arguments."""
     positional = {names[index]: value for index, value in enumerate(args[: len(names)])}
-    _current.noted.update(config=module.config, arguments={**positional, **kwargs})
+    packs = not torch.compiler.is_compiling() and any(RUNNER in vars(child) for child in module.children())
+    _current.noted.update(config=module.config, arguments={**positional, **kwargs}, packs=packs)
 
 
 @never_compiled_alone
 def forget_positions(module: Any, args: Any, output: Any) -> None:
     _current.noted.update(config=None, arguments={})
+
+
+def is_packed_later(config: Any) -> bool:
+    """Whether the mask now being built goes to an optimised stack, which has the pass's one look at the padding."""
+    return _current.noted["packs"] and _current.noted["config"] is config
 
 
 def positions_for(config: Any, q_len: int, is_causal: bool) -> tuple[Tensor | None, bool]:

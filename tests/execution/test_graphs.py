@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -156,6 +157,31 @@ def test_lengths_on_the_host_cost_no_wait():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert replays(model) == 2 and next(iter(graphs_of(model).recordings.values()))[0].inputs[0].shape[1] == 512
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["encoder", "torch.nn", "nemo", "nemo transformer", "bert", "parakeet"])
+def test_lengths_on_the_gpu_cost_one_wait(name):
+    model, batch = twins(CASES[name].build, "cuda")[1].eval(), batch_of(CASES[name], [400, 20, 30], "cuda")
+    with torch.no_grad(), warnings.catch_warnings(record=True) as waits:
+        CASES[name].run(model, *batch), CASES[name].run(model, *batch)
+        warnings.simplefilter("always"), torch.cuda.set_sync_debug_mode("warn")
+        try:
+            waits.clear(), CASES[name].run(model, *batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 1 and replays(model) == 2
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_relu_that_comes_with_its_product_hides_no_nan(dtype):
+    block = al.TransformerEncoderLayer(64, 2, 256, device="cuda", dtype=dtype)
+    x = torch.randn(2, 99, 64, device="cuda", dtype=dtype)
+    x[1, 5, 3] = torch.nan
+    with torch.no_grad():
+        fused = block.ffn(x)
+    torch.testing.assert_close(fused, block.ffn(x), equal_nan=True, rtol=0.02, atol=0.01)
 
 
 @on_gpu

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...execution._adapter import Batch, Call, Sequences
+from ...layers._feed_forward import activated
 from ...masks._lowered import LoweredMask
 from ...masks._packed_batch import PackedBatch
 from .._family import Converted, adopt
@@ -63,6 +64,6 @@ class PackedEncoderLayer(Converted, _Original):
         attention: Any = self.self_attn
         x = src + self.dropout1(attention.on_packed(self.norm1(src) if self.norm_first else src, src_mask))
         x = x if self.norm_first else self.norm1(x)
-        hidden = self.activation(self.linear1(self.norm2(x) if self.norm_first else x))
+        hidden = activated(self.linear1, self.activation, self.norm2(x) if self.norm_first else x)
         x = x + self.dropout2(self.linear2(self.dropout(hidden)))
         return x if self.norm_first else self.norm2(x)
