@@ -13,6 +13,7 @@ pretrained = pytest.mark.skipif(os.environ.get("ATTNLAYERS_PRETRAINED") != "1", 
 
 
 def exit_code(script, *arguments):
-    with mock.patch.object(sys, "argv", [script, *map(str, arguments)]), pytest.raises(SystemExit) as stop:
+    command = mock.patch.multiple(sys, argv=[script, *map(str, arguments)], path=[str(EXAMPLES), *sys.path])
+    with command, pytest.raises(SystemExit) as stop:
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     return stop.value.code

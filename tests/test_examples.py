@@ -150,6 +150,14 @@ def test_transcribe_whisper_gives_eagers_tokens(capsys):
     assert "He was not an ill-disposed young man." in capsys.readouterr().out
 
 
+@pretrained
+def test_speed_up_speech_gives_equal_transcripts_and_both_times(capsys):
+    assert exit_code("speed_up_speech.py", CLIP, "--model", "openai/whisper-tiny", "--runs", 1) == 0
+    out = capsys.readouterr().out
+    assert "ill-disposed young man" in out and "(WhisperEncoder): optimised" in out
+    assert re.search(r"\d+ ms before optimize, \d+ ms after", out)
+
+
 @pytest.mark.usefixtures("transformers")
 def test_transcribe_whisper_says_what_is_wrong_with_a_clip(capsys, tmp_path):
     with wave.open(str(tmp_path / "phone.wav"), "wb") as clip:
