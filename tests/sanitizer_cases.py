@@ -17,6 +17,7 @@ from attnlayers import (
     Window,
     attention,
 )
+from attnlayers.kernels.cuda.norm.launch import norm_of_sum
 
 
 def on_gpu(values):
@@ -94,6 +95,9 @@ def main():
         run_int8(dtype, tokens, 272, 72, "token")
         run_int8(dtype, tokens, 50, 7, "column")
     run_int8(torch.float16, 1031, 272, 4040, "token")  # more tiles than multiprocessors
+    for tokens, width in ((1, 8), (7, 264), (130, 2048)):
+        x, branch, weight = (torch.randn(shape).half().cuda() for shape in ((tokens, width), (tokens, width), width))
+        assert norm_of_sum(x, branch, weight, weight.clone() if tokens > 1 else None, 1e-5) is not None
     torch.cuda.synchronize()
     print("all cases ran")
 

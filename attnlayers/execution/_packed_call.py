@@ -29,6 +29,7 @@ class Form(NamedTuple):
     counts_padding: bool
     own_bounds: int  # how many of a table's bounds are self-attention's
     has_memory: bool
+    uses_our_kernels: bool
 
 
 class PackedCall:
@@ -74,6 +75,7 @@ class PackedCall:
             counts_padding,
             own_bounds,
             memory is not None,
+            survey.skips_tiles,
         )
         self.inputs = [table[:, :size] for table, size in zip(tables, sizes, strict=True)]
         if memory is not None:
@@ -119,7 +121,7 @@ def _run(
     tokens = Tokens(table, form.has_flags)
     bounds, others = tokens.bounds[: form.own_bounds], list[object](inputs)
     x, mask = tokens.cleaned(x, form.isolates), tokens.as_keys(bounds, tokens, form.reach, form.has_holes)
-    seen = [(tokens, bounds)]
+    mask.uses_our_kernels, seen = form.uses_our_kernels, [(tokens, bounds)]
     if form.counts_padding:
         mask.counted = tokens.counted()
     if form.has_memory:

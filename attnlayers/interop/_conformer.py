@@ -46,7 +46,7 @@ class _Attention(Converted, Switchable):
         # NeMo keeps these modules out of float16 autocast, in which its models overflow.
         is_half = query.is_cuda and torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.float16
         with torch.autocast("cuda", torch.bfloat16) if is_half else contextlib.nullcontext():
-            if value is key and not torch.is_grad_enabled():  # one cast for all; its gradient would add up in 16 bits
+            if value is key:  # one cast serves all the projections
                 is_self, key = query is key, as_autocast_input(key)
                 query, value = key if is_self else query, key
             out = self.linear_out(attend(*self.forward_qkv(query, key, value)).transpose(1, 2).flatten(2))

@@ -13,10 +13,13 @@ def queries_of_keys(
     A union's parts are transposed one by one.
     """
 
+    if (either := row_end if row_start is None else row_start) is None:
+        return None, None
+    keys = torch.arange(k_len, device=either.device)
+
     def rows_up_to_each_key(bounds: Tensor | None) -> Tensor | None:
         if bounds is None:
             return None
-        keys = torch.arange(k_len, device=bounds.device).repeat(*bounds.shape[:-1], 1)
-        return torch.searchsorted(bounds.contiguous(), keys, right=True)
+        return torch.searchsorted(bounds.contiguous(), keys.expand(*bounds.shape[:-1], -1).contiguous(), right=True)
 
     return rows_up_to_each_key(row_end), rows_up_to_each_key(row_start)

@@ -126,10 +126,10 @@ class TransformerDecoderLayer(HoldsAttention):
             return self.cross_attn(hidden, memory, mask=memory_mask, attn_bias=memory_bias, **cache_argument(cache))
 
         def run() -> Tensor:
-            hidden = residual(self, x, attend, self.self_attn_norm)
+            hidden = residual(self, x, attend, self.self_attn_norm, mask)
             if self.cross_attn_norm is not None:
-                hidden = residual(self, hidden, attend_to_memory, self.cross_attn_norm)
-            return residual(self, hidden, self.ffn, self.ffn_norm)
+                hidden = residual(self, hidden, attend_to_memory, self.cross_attn_norm, mask)
+            return residual(self, hidden, self.ffn, self.ffn_norm, mask)
 
         return as_one_step(cache, self, x, mask, run)
 

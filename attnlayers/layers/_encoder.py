@@ -103,7 +103,7 @@ class TransformerEncoderLayer(HoldsAttention):
             return self.self_attn(x, mask=mask, attn_bias=attn_bias, **cache_argument(cache))
 
         def run() -> Tensor:
-            return residual(self, residual(self, x, attend, self.self_attn_norm), self.ffn, self.ffn_norm)
+            return residual(self, residual(self, x, attend, self.self_attn_norm, mask), self.ffn, self.ffn_norm, mask)
 
         return as_one_step(cache, self, x, mask, run)
 

@@ -3,15 +3,12 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._autocast import is_autocast_on
 from .._checks import describe, flag, integer
-from .._torch_private import has_call_hooks, has_global_hooks, is_watched, relu_of_product
+from ._fused import activated
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -37,22 +34,6 @@ def _activation(
     if isinstance(activation, nn.Module):  # copied, so that blocks share no parameters
         return copy.deepcopy(activation).to(device=device, dtype=dtype)
     return activation
-
-
-def activated(linear: nn.Module, activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`activation(linear(x))`. In inference on a GPU, a ReLU comes with the product and spares a pass over memory."""
-    if torch.is_grad_enabled() or not x.is_cuda or is_watched() or is_autocast_on("cuda") or has_global_hooks():
-        return activation(linear(x))
-    is_relu = activation is F.relu or _is_plain(activation, nn.ReLU)
-    if not (is_relu and _is_plain(linear, nn.Linear) and type(x) is Tensor and x.dim() == 3):
-        return activation(linear(x))
-    if type(weight := linear.weight) is not nn.Parameter or type(bias := linear.bias) is not nn.Parameter:
-        return activation(linear(x))
-    return relu_of_product(bias, x.flatten(0, 1), weight.T).unflatten(0, x.shape[:2])
-
-
-def _is_plain(module: Any, cls: type[nn.Module]) -> bool:
-    return type(module) is cls and not has_call_hooks(module) and "forward" not in vars(module)
 
 
 class FeedForward(nn.Module):

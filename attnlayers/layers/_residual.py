@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import epsilon
+from ._fused import norm_of_sum
 
 
 class _Block(Protocol):
@@ -25,7 +26,7 @@ def make_norm(
     raise ValueError(f"norm must be 'layer' or 'rms', got {kind!r}")
 
 
-def residual(block: _Block, x: Tensor, branch: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
+def residual(block: _Block, x: Tensor, branch: Callable[[Tensor], Tensor], norm: nn.Module, mask: object) -> Tensor:
     if block.norm_first:
         return x + block.dropout(branch(norm(x)))
-    return norm(x + block.dropout(branch(x)))
+    return norm_of_sum(norm, x, block.dropout(branch(x)), mask)

@@ -14,6 +14,7 @@ class PackedBatch(Window):
     is_real: Tensor  # (1, N, 1): False on padding, on the gaps that keep convolutions apart, and on a bucket's filler
     # For a batch norm that counts padded frames: the (N, 1) frames that it counts here, and how many it counts in all.
     counted: tuple[Tensor, Tensor] | None = None
+    uses_our_kernels = False  # whether the stack's attention does, so that other steps may
 
     def __init__(self, lowered: LoweredMask, left: int, right: int, is_real: Tensor) -> None:
         super().__init__(left, right)

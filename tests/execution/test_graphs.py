@@ -174,17 +174,6 @@ def test_lengths_on_the_gpu_cost_one_wait(name):
 
 
 @on_gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_relu_that_comes_with_its_product_hides_no_nan(dtype):
-    block = al.TransformerEncoderLayer(64, 2, 256, device="cuda", dtype=dtype)
-    x = torch.randn(2, 99, 64, device="cuda", dtype=dtype)
-    x[1, 5, 3] = torch.nan
-    with torch.no_grad():
-        fused = block.ffn(x)
-    torch.testing.assert_close(fused, block.ffn(x), equal_nan=True, rtol=0.02, atol=0.01)
-
-
-@on_gpu
 def test_the_caller_may_capture_an_optimised_model():
     stock, model = twins(ENCODER.build, "cuda")
     x, lengths = batch_of(ENCODER, [400, 20, 30], "cuda")

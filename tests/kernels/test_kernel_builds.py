@@ -23,6 +23,7 @@ from attnlayers.kernels.cuda.attention.variants import (
 from attnlayers.kernels.cuda.common import SM90A
 from attnlayers.kernels.cuda.int8 import programs as int8
 from attnlayers.kernels.cuda.jit.compiler import Target, compile_program
+from attnlayers.kernels.cuda.norm.launch import norm_program
 
 SMALL, MEDIUM, EVEN, LARGE = SizeClass
 ALL, KEYS, QUERIES = Gradients
@@ -102,6 +103,7 @@ PROGRAMS = [
         for target, dtype in ((SM90A, float16), (SM90A, float32))
     ),
     int8.quantise_program(SM80, bfloat16),
+    *(norm_program(target, dtype) for target, dtype in ((SM90A, bfloat16), (SM80, float16))),
     *(int8.product_program(target, dtype, product) for target, dtype, product in INT8_PRODUCTS),
 ]
 

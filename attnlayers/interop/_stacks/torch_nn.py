@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...execution._adapter import Batch, Call, Sequences
-from ...layers._feed_forward import activated
+from ...layers._fused import activated, norm_of_sum
 from ...masks._lowered import LoweredMask
 from ...masks._packed_batch import PackedBatch
 from .._family import Converted, adopt
@@ -62,8 +62,14 @@ class PackedEncoderLayer(Converted, _Original):
         if not isinstance(src_mask, PackedBatch):
             return super().forward(src, src_mask, *args, **kwargs)
         attention: Any = self.self_attn
-        x = src + self.dropout1(attention.on_packed(self.norm1(src) if self.norm_first else src, src_mask))
-        x = x if self.norm_first else self.norm1(x)
-        hidden = activated(self.linear1, self.activation, self.norm2(x) if self.norm_first else x)
-        x = x + self.dropout2(self.linear2(self.dropout(hidden)))
-        return x if self.norm_first else self.norm2(x)
+
+        def attend(x: Tensor) -> Tensor:
+            return self.dropout1(attention.on_packed(x, src_mask))
+
+        def feed_forward(x: Tensor) -> Tensor:
+            return self.dropout2(self.linear2(self.dropout(activated(self.linear1, self.activation, x))))
+
+        x = src
+        for branch, norm in ((attend, self.norm1), (feed_forward, self.norm2)):
+            x = x + branch(norm(x)) if self.norm_first else norm_of_sum(norm, x, branch(x), src_mask)
+        return x

@@ -19,6 +19,7 @@ from .attention.variants import (
     Varies,
     padded_dim,
 )
+from .common import target_of
 from .int8 import programs as int8_programs
 from .jit.compiler import Program, fill_cache
 from .jit.toolchain import find_toolchain
@@ -84,7 +85,7 @@ def precompile(
     ]
     programs = [program for variant in variants for program in _programs(variant, backward)]
     if int8:
-        target = int8_programs.target_of(architecture)
+        target = target_of(architecture)
         programs += [program for dtype in dtypes for program in int8_programs.every_program(target, dtype)]
     return fill_cache(programs, jobs)
 

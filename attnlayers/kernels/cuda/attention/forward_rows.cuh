@@ -31,6 +31,7 @@ struct ForwardRows {
   OnlineSoftmax<kSumsRounded> softmax;
   // A bias of -1e9 throughout a row would round its scores away, so a large maximum is taken off the bias first.
   PerRow bias_max;             // over the visible keys so far; 0 stands for any that is moderate
+  bool is_settled = false;     // whether it is 0 throughout the warp, and no longer watched
   bool is_weightless = false;  // whether a slope or a union leaves the warp no weight in this tile
 
   INLINE ForwardRows(const ForwardCall& call, const WorkTile<kTileK>& work, const RowMask<kTileK>& row_mask,
@@ -62,14 +63,14 @@ struct ForwardRows {
         is_weightless = softmax.underflows(scores, call.scoring.factor, bias_max.own == 0 ? terms.ceiling() : 0);
         if (is_weightless) return;
       }
-      if (kSettles && is_first && starts_moderate(planes, terms, row_mask, key)) bias_max.own = 0;
+      if (kSettles && is_first && starts_moderate(planes, terms, row_mask, key)) bias_max.own = 0, is_settled = true;
       // Shifted and misaligned rows share one path: code that the main loop only jumps over still slows it.
-      if (is_settled() && scorer.bias.pairs_aligned) {
+      if (is_settled && scorer.bias.pairs_aligned) {
         scorer.template for_each_bias<Reads::kPairs>(planes, [&](int i, float bias) {
           scores[i] = fmaf(scores[i], call.scoring.factor, bias + terms.at(8 * half_of(i), column_step(i)));
         });
       } else {
-        if (!is_settled()) watch_bias(planes, terms, row_mask, key, reads_mask);
+        if (!is_settled) watch_bias(planes, terms, row_mask, key, reads_mask);
         const float shifts[2] = {bias_shift().of(0), bias_shift().of(1)};
         scorer.template for_each_bias<kSettles ? Reads::kSingles : Reads::kEither>(planes, [&](int i, float bias) {
           const float term = terms.hiding_at(8 * half_of(i), column_step(i));
@@ -142,8 +143,6 @@ struct ForwardRows {
   // In 16 bits, a row stops watching its bias once it has seen a moderate one. Float32 has the time to go on.
   static constexpr bool kSettles = kElementBytes == 2;
 
-  INLINE bool is_settled() const { return kSettles && __all_sync(kWholeWarp, bias_max.own == 0); }
-
   static INLINE bool is_moderate(float bias) { return fabsf(bias) <= kLargestFusedShift; }
 
   INLINE PerRow bias_shift() const { return {bias_max.own == minus_infinity() ? 0 : bias_max.own}; }
@@ -166,6 +165,7 @@ struct ForwardRows {
       if (half == lane() % 2) top = fmaxf(top, largest);
     }
     bias_max.own = is_moderate(top) ? 0 : top;
+    is_settled = kSettles && __all_sync(kWholeWarp, bias_max.own == 0);
     const PerRow moved = {before - bias_shift().own};
     CUTE_UNROLL for (int half = 0; half < 2; ++half) softmax.row_max[half] += moved.of(half);
   }

@@ -76,6 +76,8 @@ class TermGradients:
         sums = by_diagonal.sum(2) if by_diagonal.shape[2] > 1 else by_diagonal[:, :, 0]
         sums = sums.unflatten(2, (len(self.diagonals), -1))[..., : self.shape[3]]
         first, end = self.diagonals.start + self.center, self.diagonals.stop + self.center
+        if self.kind == VECTORS and offset is None and (first, end) == (0, self.shape[2]):
+            return (sums.sum_to_size(self.shape) * self.scale).to(self.dtype)  # each diagonal has an entry of its own
         entries = torch.arange(first, end, device=sums.device)[:, None]
         entries = entries if offset is None else entries - offset[:, None, None, None]
         if self.kind == SLOPE:

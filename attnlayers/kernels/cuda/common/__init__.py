@@ -12,6 +12,11 @@ SM90A = Target(90, is_specific=True)  # with wgmma and TMA
 Macros = dict[str, int | str]
 
 
+def target_of(architecture: int) -> Target:
+    """For kernels other than attention's, whose family decides."""
+    return SM90A if architecture == 90 else Target(architecture)
+
+
 def make_program(
     source: Path,
     name: str,

@@ -40,14 +40,14 @@ INLINE void accumulate(float (&result)[N], uint32_t (&left)[M], Right right) {
                                                         left[i + 1], left[i + 2], left[i + 3], right(4 * i));
 }
 
-// result += left · right, with `left` in registers. `more` may `accumulate` further products in the same batch.
+// result += left · right, with `left` in registers. `more` may `accumulate` other products, first in the same batch.
 template <class Mma, int N, int M, class Right, class... More>
 INLINE void issue_accumulate(float (&result)[N], uint32_t (&left)[M], Right right, More... more) {
   pin(left);
   pin(result);
   cute::warpgroup_arrive();
-  accumulate<Mma>(result, left, right);
   (more(), ...);
+  accumulate<Mma>(result, left, right);
   cute::warpgroup_commit_batch();
   pin(result);
 }

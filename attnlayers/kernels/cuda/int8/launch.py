@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...block_lists import ceil_div
 from ...int8.portable import check_in_features
-from ..common import round_up
+from ..common import round_up, target_of
 from ..jit.compiler import Target
 from ..jit.launch import Launches
 from ..jit.structs import Address, TensorMap
@@ -23,7 +23,6 @@ from .programs import (
     gathering_tokens,
     product_program,
     quantise_program,
-    target_of,
     tile_count,
 )
 

@@ -73,10 +73,6 @@ def every_program(target: Target, dtype: torch.dtype) -> list[Program]:
     return [*(step(target, dtype) for step in steps), *(product_program(target, dtype, p) for p in products)]
 
 
-def target_of(architecture: int) -> Target:
-    return SM90A if architecture == 90 else Target(architecture)  # in float32 too, unlike attention
-
-
 def _program(name: str, target: Target, dtype: torch.dtype, detail: str = "", **macros: Any) -> Program:
     return make_program(
         Path(__file__).with_name(f"{name}.cu"),

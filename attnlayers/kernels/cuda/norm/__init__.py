@@ -1,0 +1,1 @@
+"""The LayerNorm of a residual sum, for inference in an optimised stack."""
