@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..interop._stacks.base import Optimized
 from ..kernels.broadcasts import unexpanded
 
 T = TypeVar("T")
@@ -42,6 +43,11 @@ class _CopyTensors(TorchFunctionMode):
 
 
 def copied(value: T, *, widen: bool = False) -> tuple[T, set[torch.device]]:
-    """The copy, and the devices of the tensors in it."""
+    """The copy, and the devices of the tensors in it. Its stacks are not optimised, which only some backends can be."""
+    memo: dict[int, Any] = {}
     with _CopyTensors(widen) as mode:
-        return copy.deepcopy(value), mode.devices
+        twin = copy.deepcopy(value, memo)
+    for part in memo.values():
+        if isinstance(part, Optimized):
+            part._attnlayers_runner = None
+    return twin, mode.devices

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from .._autocast import without_autocast
 from .._torch_private import bare_apply, copies_of, copy_each, write_count
@@ -39,8 +38,8 @@ class Recording:
     ) -> None:
         self.pool, self.lock, is_grad_enabled = pool, lock, torch.is_grad_enabled()
         modules = list(nn.ModuleList(roots).modules())
-        weights = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
-        self.weights = [weight for weight in weights if weight.requires_grad and is_grad_enabled]
+        self.all_weights = list(dict.fromkeys(weight for module in modules for weight in module.parameters(False)))
+        self.weights = [weight for weight in self.all_weights if weight.requires_grad and is_grad_enabled]
         self.tracked = [b.data for module in modules if module.training for b in _running_statistics(module)]
         self.wanted = [at for at, t in enumerate((*inputs, *self.weights)) if t.requires_grad and is_grad_enabled]
         self.outputs: list[Tensor] = []
@@ -112,7 +111,7 @@ class Recording:
         (launch or _REPLAY)(self.forward_graph)
 
     def weights_version(self) -> tuple[int, int]:
-        return sum(map(write_count, self.weights)), sum(map(Tensor.data_ptr, self.weights))
+        return sum(map(write_count, self.all_weights)), sum(map(Tensor.data_ptr, self.all_weights))
 
 
 class _Replay(torch.autograd.Function):
@@ -127,9 +126,10 @@ class _Replay(torch.autograd.Function):
         return tuple(copies_of(recording.outputs))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         recording, inputs = ctx.recording, ctx.saved_tensors
+        if torch.is_grad_enabled():
+            raise RuntimeError('a replayed graph cannot serve create_graph=True; use backend="naive", which gets none')
         if recording.weights_version() != ctx.version:
             raise RuntimeError("a weight of an optimised stack was modified between its forward pass and backward")
         with recording.lock:

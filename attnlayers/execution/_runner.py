@@ -31,21 +31,24 @@ class Runner:
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.adapter, self.skip_padding, self.cuda_graphs)
 
-    def release(self) -> None:
+    def forget_what_moved(self) -> None:
+        """Those surveys would keep the old tensors alive, and their graphs' memory."""
         with self.graphs.lock:
-            self._surveys.clear()
-            self.graphs.release()
+            self._keep([survey for survey in self._surveys if survey.watch.has_same_tensors()])
+
+    def _keep(self, surveys: list[Survey]) -> None:
+        for survey in self._surveys:
+            if survey not in surveys:
+                self.graphs.forget(survey)
+        self._surveys = surveys
 
     def survey(self, roots: list[nn.Module]) -> Survey:
         with self.graphs.lock:
             found = next((survey for survey in self._surveys if survey.watch.holds(roots)), None)
-            others = [survey for survey in self._surveys if survey is not found]
             if found is None:
-                found, recent = Survey(self.adapter, roots), others[: _MOST_SURVEYS - 1]
-                others = [survey for survey in recent if survey.watch.has_same_tensors()]
-                for survey in set(self._surveys).difference(others):
-                    self.graphs.forget(survey)
-            self._surveys = [found, *others]
+                self.forget_what_moved()
+                found = Survey(self.adapter, roots)
+            self._keep([found, *(survey for survey in self._surveys if survey is not found)][:_MOST_SURVEYS])
             return found
 
     @never_compiled_alone

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._autocast import is_autocast_on
-from .._torch_private import copy_each
+from .._torch_private import copy_each, tensor_tables
 
 # Autocast narrows every parameter of these.
 _NARROWED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.MultiheadAttention
@@ -23,7 +23,8 @@ def with_stand_ins(modules: Sequence[nn.Module], learned: Sequence[Tensor]) -> I
     held = [
         (module, name, weight)
         for module in modules
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+        for name, weight in tensor_tables(module)[0].items()
+        if weight is not None
     ]
     wide = {id(weight) for module, _, weight in held if not isinstance(module, _NARROWED) or not _is_narrowed(weight)}
     cast = {id(weight): weight.detach() for _, _, weight in held if id(weight) not in wide}
@@ -34,11 +35,11 @@ def with_stand_ins(modules: Sequence[nn.Module], learned: Sequence[Tensor]) -> I
     held = [entry for entry in held if id(entry[2]) in stand_ins]
     try:
         for module, name, weight in held:
-            setattr(module, name, stand_ins[id(weight)])
+            tensor_tables(module)[0][name] = stand_ins[id(weight)]
         yield [stand_ins[id(weight)] for weight in learned]
     finally:
         for module, name, weight in held:
-            setattr(module, name, weight)
+            tensor_tables(module)[0][name] = weight  # under `functional_call` it is a plain tensor
 
 
 def _is_narrowed(weight: Tensor) -> bool:

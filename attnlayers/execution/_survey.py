@@ -23,10 +23,11 @@ class Survey:
         self.watch = Watch(roots)
         modules, tensors = self.watch.modules, self.watch.tensors
         self.refusal = next(filter(None, map(adapter.part_refusal, modules)), None)
-        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+        is_sharded = any(map(is_managed_by_fsdp, modules))  # a block then gathers its own when it is called
+        if not is_sharded and any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
             self.refusal = self.refusal or "its weights are of a tensor subclass"
-        if len({tensor.device for tensor in tensors}) != 1:
-            self.refusal = self.refusal or "its weights are not on one device"
+        if len({tensor.device for tensor in tensors}) != 1 or tensors[0].is_meta:
+            self.refusal = self.refusal or "its weights are not on one real device"
         if self.refusal is not None:
             return
         self.convolutions, self.device = adapter.convolutions(modules), tensors[0].device
@@ -51,6 +52,8 @@ class Survey:
 def _graph_refusal(modules: Sequence[nn.Module], backends: set[str]) -> str | None:
     if not backends <= {*_SKIPPING, "auto", "naive", "sdpa"}:
         return "a registered backend may do more than launch kernels"
+    if "naive" in backends and torch.is_grad_enabled():
+        return "its backend may be asked for second derivatives"
     for module in modules:
         is_checkpointed = module.training and getattr(module, "gradient_checkpointing", False)
         if torch.is_grad_enabled() and (is_checkpointed or type(module).__name__ == "CheckpointWrapper"):

@@ -6,8 +6,8 @@ from torch import nn
 
 from ..layers._switch import Switchable
 from ._convert import check_model, family_of, some_of
+from ._family import RUNNER, library_class
 from ._optimize import Found, stacks_in
-from ._stacks.base import Optimized
 
 
 def describe(model: nn.Module) -> str:
@@ -25,6 +25,9 @@ def describe(model: nn.Module) -> str:
 
 def _state_of_attention(module: nn.Module) -> str | None:
     if isinstance(module, Switchable):
+        implementation = getattr(vars(module).get("config"), "_attn_implementation", "attnlayers")
+        if library_class(module, "attnlayers", "Routed") and not implementation.startswith("attnlayers"):
+            return f"converted, but set_attn_implementation has led it to {implementation!r}"
         return f"runs on backend={module.backend!r}"
     if (family := family_of(module)) is None:
         return None
@@ -34,11 +37,12 @@ def _state_of_attention(module: nn.Module) -> str | None:
 
 def _lines_of_stack(found: Found) -> Iterator[str]:
     stack, title = found.stack, f"{found.name} ({type(found.stack).__name__})"
-    if not isinstance(stack, Optimized):
+    if (runner := vars(stack).get(RUNNER)) is None:
         yield f"{title}: cannot be optimised: {found.refusal}" if found.refusal else f"{title}: not optimised"
         return
-    runner = stack._attnlayers_runner
     yield f"{title}: optimised, with skip_padding={runner.skip_padding} and cuda_graphs={runner.cuda_graphs}"
+    if found.reads_padding:
+        yield "  its padding is kept, since a question-answering head reads it"
     blocks = getattr(stack, found.adapter.blocks)
     if reason := next(filter(None, map(found.adapter.part_refusal, blocks.modules())), None):
         yield f"  now runs as before: {reason}"

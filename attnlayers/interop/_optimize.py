@@ -8,6 +8,7 @@ from torch import nn
 from .._checks import flag
 from ..backends import UnsupportedError
 from ..execution._runner import Runner
+from ..layers._switch import attention_layers
 from ._convert import Model, check_model, conversion_refusals, convert_the_rest
 from ._family import RUNNER, adopt, library_class
 from ._stacks.base import Stack
@@ -20,6 +21,10 @@ _ADAPTERS: tuple[Stack, ...] = (
     *(OwnStack(), TorchEncoder(), NemoConformerStack(), NemoTransformerStack()),
     *(BertStyleStack(), ParakeetStack(), WhisperStack()),
 )
+_KNOWN = (
+    "ours, torch.nn's TransformerEncoder, NeMo's encoders, and transformers' Parakeet, Whisper and those built as "
+    "BERT's is, such as RoBERTa, ELECTRA and DistilBERT"
+)
 
 
 class Found(NamedTuple):
@@ -28,6 +33,7 @@ class Found(NamedTuple):
     adapter: Stack
     whole: nn.Module  # what must be converted with it
     refusal: str | None
+    reads_padding: bool  # a head that chooses among all the positions would choose differently beside zeros
 
 
 def optimize(model: Model, *, skip_padding: bool = True, cuda_graphs: bool = True) -> Model:
@@ -37,23 +43,26 @@ def optimize(model: Model, *, skip_padding: bool = True, cuda_graphs: bool = Tru
     faithfully runs as before, and `describe` says why. If no stack can be, `UnsupportedError` is raised.
 
     Args:
-        skip_padding: run the blocks on the real tokens only. Padded positions of the output become 0.
+        skip_padding: run the blocks on the real tokens only. Padded positions of the output become 0, so
+            turn it off if anything reads those. Under transformers' question-answering heads it stays off.
         cuda_graphs: replay calls that the host limits from CUDA graphs, forward and backward.
     """
     check_model(model)
-    options = flag("skip_padding", skip_padding), flag("cuda_graphs", cuda_graphs)
+    skip_padding, cuda_graphs = flag("skip_padding", skip_padding), flag("cuda_graphs", cuda_graphs)
     found = list(stacks_in(model))
     if all(each.refusal for each in found):
         listed = "".join(f"\n  - {each.name} ({type(each.stack).__name__}): {each.refusal}" for each in found)
         raise UnsupportedError(
             f"cannot optimize this {type(model).__name__}, which is unchanged:"
-            + (listed or " it holds no attnlayers, torch.nn, NeMo, BERT-style, Parakeet or Whisper encoder")
+            + (listed or f" it holds none of the stacks that optimize knows, which are {_KNOWN}")
         )
-    for _, stack, adapter, whole, refusal in found:
+    for _, stack, adapter, whole, refusal, reads_padding in found:
         if refusal is None:
             convert_the_rest(whole)
+            for layer in attention_layers(stack):
+                layer.backend = layer.backend  # which leads back to us after transformers' `set_attn_implementation`
             adapter.prepare(stack)
-            vars(stack)[RUNNER] = Runner(adapter, *options)
+            vars(stack)[RUNNER] = Runner(adapter, skip_padding and not reads_padding, cuda_graphs)
             adopt(stack, adapter.mixin)
     return model
 
@@ -71,4 +80,7 @@ def stacks_in(model: nn.Module) -> Iterator[Found]:
             refusal = adapter.refusal(module)
             if whole is None and refusal is None:
                 refusal = "; ".join(conversion_refusals(wholes[-1])) if wholes else "optimize the model that holds it"
-            yield Found(name or "the model", module, adapter, module if whole is None else whole, refusal)
+            reads_padding = any("ForQuestionAnswering" in cls.__name__ for each in wholes for cls in type(each).__mro__)
+            yield Found(
+                name or "the model", module, adapter, module if whole is None else whole, refusal, reads_padding
+            )

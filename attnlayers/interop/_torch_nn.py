@@ -13,6 +13,7 @@ from ..layers._switch import Switchable
 from ..masks import Causal, Mask
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
+from ..quantization import Int8Linear
 from ._family import OURS, Converted, Family, adopt, overrides
 from ._key_padding import can_read, lower_key_padding
 
@@ -49,7 +50,7 @@ class TorchNn(Family):
 
     def restore_surroundings(self, model: nn.Module) -> None:
         for module in model.modules():
-            if _NESTED in vars(module):
+            if _NESTED in vars(module) and not any(isinstance(part, Int8Linear) for part in module.modules()):
                 module.use_nested_tensor = vars(module)[_NESTED]
 
 

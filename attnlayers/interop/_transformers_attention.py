@@ -1,5 +1,6 @@
 """Our entry in transformers' attention interface. Importing this module registers it, as unpickling needs."""
 
+import inspect
 from contextvars import ContextVar
 from typing import Any
 
@@ -124,6 +125,9 @@ def attend(
     if not isinstance(mask, PackedBatch) and wants_weights(output_attentions):  # a lone compiled block cannot ask
         weights = _attention_weights(query, key, mask, bias, scaling, softcap, s_aux)
     return out.transpose(1, 2).contiguous(), weights
+
+
+OWN_ARGUMENTS = set(inspect.signature(attend).parameters) - {"attention_mask", "position_ids"}  # beside the mask
 
 
 def is_recording() -> bool:

@@ -50,9 +50,11 @@ def _reads(kind: type) -> Iterator[tuple[str, bool]]:
 def _code_of_forward(kind: type) -> Iterator[CodeType]:
     """The code of `forward`, and of the methods and properties that it names, and so on."""
     pending, seen = {"forward"}, set()
+    # A class that `convert` or `optimize` made has no code of its own, only that of its bases.
+    bases = [base for base in kind.__mro__ if base not in _EXEMPT and "_made_from" not in vars(base)]
     while pending:
         seen.add(name := pending.pop())
-        for member in (vars(base).get(name) for base in kind.__mro__ if base not in _EXEMPT):
+        for member in (vars(base).get(name) for base in bases):
             function = member.fget if isinstance(member, property) else member
             if inspect.isroutine(function) and (outer := getattr(inspect.unwrap(function), "__code__", None)):
                 for code in _with_inner_code(outer):

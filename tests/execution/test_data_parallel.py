@@ -10,20 +10,25 @@ from stack_cases import CASES, assert_close, batch_of, real_part, twins
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from attnlayers import describe
+from attnlayers import describe, optimize, restore
 from attnlayers.execution import _buckets, _graphs
 
 CASE = CASES["torch.nn"]
+SHARDED = "ran without a graph: FSDP moves its weights"
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp blocks"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp blocks", "fsdp first"])
 @on_every_rank(sizes=[2], gpu=True)
 def test_gradients_are_averaged_over_the_ranks(mesh, wrapper):
     device = mesh.device_type
     stock, inner = twins(CASE.build, device)
     model = DistributedDataParallel(inner) if wrapper == "ddp" else inner
-    for part in {"ddp": [], "fsdp": [inner], "fsdp blocks": [*inner.layers, inner]}[wrapper]:
+    if wrapper == "fsdp first":
+        restore(inner)
+    for part in {"ddp": [], "fsdp": [inner]}.get(wrapper, [*inner.layers, inner]):
         fully_shard(part, mesh=mesh)
+    if wrapper == "fsdp first":
+        optimize(inner)
     torch.manual_seed(mesh.get_rank())
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":
@@ -35,9 +40,5 @@ def test_gradients_are_averaged_over_the_ranks(mesh, wrapper):
                 real_part(CASE, each, *batch).square().mean().backward()
             got = [weight.grad if wrapper == "ddp" else weight.grad.full_tensor() for weight in model.parameters()]
             assert_close(got, [summed(weight.grad, mesh) / mesh.size() for weight in reference.parameters()], device)
-    if wrapper == "ddp":
-        assert replays(inner) >= 2
-    else:
-        assert ("FSDP moves its weights" if wrapper == "fsdp" else "as before") in "".join(outcomes(inner)), describe(
-            inner
-        )
+    assert replays(inner) >= 2 if wrapper == "ddp" else outcomes(inner) == {SHARDED: 4}, describe(inner)
+    assert_close(real_part(CASE, restore(model), *batch), real_part(CASE, stock, *batch), device)

@@ -1,13 +1,27 @@
 """A replay never gives what an eager call would not. Without a GPU, `replaying` stands in for CUDA graphs."""
 
 import copy
+import gc
 import random
+import weakref
 
 import pytest
 import torch
 from converting import calls  # noqa: F401
 from replaying import outcomes, replays
-from stack_cases import CASES, WIDTH, assert_close, batch_of, fast_conformer, parakeet, real_part, step, twins, whisper
+from stack_cases import (
+    CASES,
+    WIDTH,
+    assert_close,
+    batch_of,
+    fast_conformer,
+    is_real,
+    parakeet,
+    real_part,
+    step,
+    twins,
+    whisper,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -263,3 +277,39 @@ def test_compiled_blocks_are_packed(device, name):
         batch = batch_of(CASES[name], lengths, device)
         assert_close(*(step(CASES[name], each, *batch) for each in (model, stock)), device)
     assert replays(model) == (device == "cuda") and "as before" not in al.describe(model), al.describe(model)
+
+
+def test_functional_call_gets_its_gradients(replaying):
+    (stock, model), (x, lengths) = twins(ENCODER.build, replaying), batch_of(ENCODER, [9, 2, 5], replaying)
+    weights = {name: (2 * weight).detach().requires_grad_() for name, weight in stock.named_parameters()}
+
+    def gradients(each):
+        out = torch.func.functional_call(each, weights, x, {"mask": al.Padding(lengths)})
+        return torch.autograd.grad(out[is_real(lengths, 9)].sin().sum(), list(weights.values()))
+
+    for _ in range(3):
+        assert_close(gradients(model), gradients(stock), replaying)
+
+
+def test_second_derivatives_are_right_or_refused(replaying):
+    stock, model, (x, lengths) = warmed(ENCODER, replaying)
+
+    def penalised(each):
+        leaf = x.clone().requires_grad_()
+        loss = real_part(ENCODER, each, leaf, lengths)[:, 0].sum()
+        return torch.autograd.grad(loss + torch.autograd.grad(loss, leaf, create_graph=True)[0].square().sum(), leaf)
+
+    with pytest.raises(RuntimeError, match="create_graph"):
+        penalised(model)
+    stock.backend = model.backend = "naive"
+    for _ in range(3):
+        assert_close(penalised(model), penalised(stock), replaying)
+
+
+def test_a_move_keeps_the_graphs_unless_it_moves_and_old_weights_are_let_go(replaying):
+    _, model, batch = warmed(ENCODER, replaying)
+    step(ENCODER, model.to(replaying), *batch)
+    assert replays(model) == 2
+    old = weakref.ref(model.layers[0].ffn.up_proj.weight)
+    _assign(model), step(ENCODER, model, *batch), gc.collect()
+    assert old() is None

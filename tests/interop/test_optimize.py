@@ -101,7 +101,7 @@ def _torch_nn(activation):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: nn.Linear(2, 2), "holds no attnlayers"),
+        (lambda: nn.Linear(2, 2), "holds none of the stacks"),
         (lambda: _torch_nn(Smoothing()), "holds a Smoothing, which may mix tokens"),
         (lambda: _torch_nn(lambda x: x.softmax(0)), "activation is not one of torch's"),
         (lambda: Doubling(1, 8, 2, 8), "its forward is not its library's own"),
@@ -147,7 +147,9 @@ PADDING = al.Padding([40, 3])
     ("options", "reason"),
     [
         ({"mask": PADDING, "attn_bias": al.ALiBi(2)}, "it has a bias"),
-        ({"mask": PADDING & torch.ones(40, 40, dtype=torch.bool).tril()}, "a value for each score"),
+        ({"mask": PADDING & torch.ones(40, 40, dtype=torch.bool).tril()}, "is a bool tensor"),
+        ({"mask": (torch.arange(40) % 3 > 0)[None, None, None]}, "is a bool tensor"),
+        ({"mask": PADDING & al.BlockSparse(torch.ones(1, 1, 1, 1, dtype=torch.bool))}, "for each block"),
         ({"mask": al.Causal()}, "no padding to skip"),
         ({"mask": al.Causal(), "cache": al.KVCache(40)}, "its cache is new"),
     ],
@@ -208,6 +210,7 @@ def test_the_whole_model_may_be_compiled(name):
     torch.compiler.reset()
     compiled = torch.compile(model.eval(), backend="eager", fullgraph=True)
     assert_close(real_part(CASES[name], compiled, *batch), real_part(CASES[name], stock.eval(), *batch))
+    assert "the whole stack was compiled" in describe(model)
 
 
 def test_whisper_generates_the_same_tokens():
@@ -217,3 +220,54 @@ def test_whisper_generates_the_same_tokens():
     features = torch.randn(2, 8, 40, dtype=torch.float64)
     assert torch.equal(*(each.generate(features, max_new_tokens=5) for each in (model, stock)))
     assert outcomes(model)
+
+
+def test_a_question_answering_head_keeps_its_padding():
+    from transformers import BertForQuestionAnswering
+
+    stock, model = twins(lambda: BertForQuestionAnswering(bert().config))
+    tokens, real, spans = torch.randint(20, (2, 6)), is_real(torch.tensor([6, 2]), 6), torch.tensor([3, 1])
+    assert_close(*(each(tokens, real, start_positions=spans, end_positions=spans).loss for each in (model, stock)))
+    assert "its padding is kept" in describe(model)
+
+
+def test_keywords_that_a_block_ignores_do_not_stop_packing():
+    model, tokens, real = optimize(bert()), torch.randint(20, (2, 6)), is_real(torch.tensor([6, 2]), 6)
+    assert not model(tokens, real, special_tokens_mask=real)[0][~real].any()
+    model(tokens, real, softcap=5.0)
+    assert "1 call ran as before: it was given softcap" in describe(model)
+
+
+def test_another_attention_implementation_is_described_and_optimize_leads_back():
+    model, batch = optimize(bert().double()), batch_of(CASES["bert"], [9, 2])
+    model.set_attn_implementation("sdpa")
+    assert CASES["bert"].run(model, *batch)[0].all() and "has led it to 'sdpa'" in describe(model)
+    assert not CASES["bert"].run(optimize(model), *batch)[0][1, 2:].any()
+
+
+def test_the_class_of_an_optimised_model_builds_a_plain_one():
+    model, x = type(optimize(al.TransformerEncoder(1, 8, 2, 8)))(1, 8, 2, 8).double(), torch.randn(2, 5, 8).double()
+    assert model(x, mask=al.Padding([5, 1])).all() and "not optimised" in describe(model)
+
+
+def test_int8_before_restore_and_after_optimize():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    x, real = torch.randn(2, 6, 32), is_real(torch.tensor([6, 2]), 6)
+    with torch.no_grad():
+        exact = model(x, src_key_padding_mask=~real)[real]
+        for change in (lambda: al.quantize_int8(optimize(model), skip="self_attn"), lambda: restore(model)):
+            change()
+            torch.testing.assert_close(model(x, src_key_padding_mask=~real)[real], exact, rtol=0, atol=0.05)
+
+
+def test_the_meta_device():
+    model = optimize(al.TransformerEncoder(1, 8, 2, 8, device="meta"))
+    assert model(torch.empty(2, 5, 8, device="meta"), mask=al.Padding([5, 1])).shape == (2, 5, 8)
+
+
+def test_backends_are_compared_on_the_same_work(monkeypatch):
+    monkeypatch.setattr("attnlayers.diagnostics._measure._TIMING_SECONDS", 0)
+    comparison = al.compare_backends(
+        optimize(al.TransformerEncoder(1, 8, 1, 8)), torch.randn(2, 9, 8), mask=al.Padding([9, 2])
+    )
+    assert all(comparison[backend].error < 1e-5 for backend in ("naive", "sdpa", "auto"))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..._torch_private import call_hooks
+from ..._torch_private import call_hooks, constant_when_compiled
 from ...execution._adapter import Adapter, Call
 from ...execution._runner import Runner
 from .._family import Converted, original_class
@@ -31,7 +31,7 @@ class Optimized(Converted):
     """A stack whose `_ENTRY` method goes through its runner."""
 
     _ENTRY = "forward"
-    _attnlayers_runner: Runner
+    _attnlayers_runner: Runner | None = None  # the class may outlast it, as under FSDP's after `restore`
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -39,8 +39,10 @@ class Optimized(Converted):
             setattr(cls, cls._ENTRY, _through_runner(getattr(cls._made_from[1], cls._ENTRY)))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._attnlayers_runner.release()  # or `.cpu()` would leave the graphs' memory on the GPU
-        return super()._apply(*args, **kwargs)
+        result = super()._apply(*args, **kwargs)
+        if self._attnlayers_runner is not None:
+            self._attnlayers_runner.forget_what_moved()
+        return result
 
 
 def _through_runner(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,19 +53,31 @@ def _through_runner(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def entry(self: Optimized, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+        if torch.compiler.is_compiling():
+            _note_compiled(self)
+            return method(self, *args, **kwargs)
+        if self._attnlayers_runner is None or len(args) > len(names) or kwargs.keys() & names[: len(args)]:
             return method(self, *args, **kwargs)
         return self._attnlayers_runner.run(self, stock, dict(zip(names, args, strict=False), **kwargs))
 
     return entry
 
 
+@constant_when_compiled
+def _note_compiled(stack: Optimized) -> None:
+    """The compiler runs this once for each trace, and leaves it out of the graph."""
+    if stack._attnlayers_runner is not None:
+        stack._attnlayers_runner.outcomes["ran as before: the whole stack was compiled, and not its blocks"] += 1
+
+
 @functools.cache
 def behaviour(cls: type) -> str:
     """The full name of the nearest class that says what such a module does."""
-    for base in original_class(cls).__mro__:
+    for base in cls.__mro__:
+        if original_class(base) is not base:
+            return behaviour(original_class(base))
         methods = (name for name, member in vars(base).items() if inspect.isroutine(member) or type(member) is property)
-        if not _NO_BEHAVIOUR.issuperset(methods):
+        if not _NO_BEHAVIOUR.issuperset(methods) and not _is_fsdps(base):
             break
     return f"{base.__module__}.{base.__name__}"
 
@@ -123,11 +137,18 @@ class Stack(Adapter):
         if re.fullmatch(self.changed, behaviour(cls)) and not isinstance(module, Converted):
             return f"a {name} in it is newer than the last optimize(model)"
         hooks = [hook for table in call_hooks(module) for hook in table.values()]
+        if behaviour(cls).endswith(("Layer", "Block")):  # which is always called, whatever the shape
+            hooks = [hook for hook in hooks if not _is_fsdps(type(getattr(hook, "__self__", None)))]
         if any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks):
             return f"a {name} in it has a hook, which must see the padded batch"
         return self.setting_refusal(module)
 
 
+def _is_fsdps(cls: type) -> bool:
+    """FSDP2's state, and the classes that it puts in front of a module's own."""
+    return cls.__module__.startswith("torch.distributed.fsdp") and cls.__name__.startswith("FSDP")
+
+
 def _is_overridden(stack: nn.Module, method: str, library: str) -> bool:
-    owner = next(cls for cls in original_class(type(stack)).__mro__ if method in vars(cls))
+    owner = next(cls for cls in type(stack).__mro__ if method in vars(cls) and not issubclass(cls, Converted))
     return method in vars(stack) or not re.fullmatch(library, f"{owner.__module__}.{owner.__name__}")

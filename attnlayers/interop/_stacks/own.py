@@ -55,6 +55,8 @@ class OwnStack(Stack):
         if any(part.key_cu_seqlens is not None for part in packs) or (packs and hasattr(stack.layers[0], "conv")):
             return "its tokens are packed already"
         tokens = _sequences(x, mask, x.shape[1])
+        if tokens.mask.dense is not None:  # which hides keys, but leaves their tokens their places and their outputs
+            return "its mask is a bool tensor, and only Padding says what is padding"
         if memory is None:
             is_wrong = memory_mask is not None or getattr(stack.layers[0], "cross_attn", None) is not None
             return "it has no memory" if is_wrong else Batch(tokens)

@@ -11,6 +11,7 @@ from ...masks._lowered import LoweredMask
 from ...masks._packed_batch import PackedBatch
 from .._family import adopt, library_class
 from .._nemo_encoder import lengths_mask
+from .._transformers_arguments import FOREIGN_ARGUMENTS
 from .base import Stack
 from .convolution import PARTS, PackedConvolution, convolutions_in, with_finite_padding
 
@@ -21,15 +22,8 @@ _BERT_STYLE = (
 )
 _PARAKEET = r"transformers\.models\.parakeet\.modeling_parakeet\.ParakeetEncoder"
 _WHISPER = r"transformers\.models\.whisper\.modeling_whisper\.Whisper"
-# What a block may be given besides `x`, and ignores or gets from us.
-_UNDERSTOOD = {
-    "attention_mask",
-    "position_embeddings",
-    "position_ids",
-    "use_cache",
-    "return_dict",
-    "num_items_in_batch",
-}
+# Besides our attention function's own arguments, these change what a block computes. It ignores any other.
+_READ_BY_BLOCKS = "encoder_hidden_states", "cache", "past_key_values", *FOREIGN_ARGUMENTS
 
 
 class _Encoder(Stack):
@@ -44,14 +38,14 @@ class _Encoder(Stack):
         return stack.training and getattr(stack, "layerdrop", 0) > 0
 
     def batch(self, stack: Any, call: Call, x: Tensor, arguments: tuple[Any, ...], options: Call) -> Batch | str:
-        from .._transformers_attention import is_recording, is_routed
+        from .._transformers_attention import OWN_ARGUMENTS, is_recording, is_routed
 
         if is_recording():
             return "it returns hidden states or attention weights"
         if hasattr(stack, "config") and not is_routed(stack.config):
             return "its attention implementation is no longer ours"
         given = [name for name, value in options.items() if value is not None and value is not False]
-        if others := [name for name in given if name not in _UNDERSTOOD]:
+        if others := [name for name in given if name in _READ_BY_BLOCKS or name in OWN_ARGUMENTS]:
             return f"it was given {others[0]}"
         if any(argument is not None for argument in arguments[1:]):
             return "it attends to another sequence too"
