@@ -46,6 +46,8 @@ def _lines_of_stack(found: Found) -> Iterator[str]:
     blocks = getattr(stack, found.adapter.blocks)
     if reason := next(filter(None, map(found.adapter.part_refusal, blocks.modules())), None):
         yield f"  now runs as before: {reason}"
+    if not runner.outcomes:
+        yield "  no call yet, other than under torch.compile of the whole stack, which runs it as before"
     for outcome, calls in runner.outcomes.most_common():
         yield f"  {calls} call{'s' * (calls != 1)} {outcome}"
     if (pool := runner.graphs.pool) is not None:

@@ -81,6 +81,7 @@ def test_stacks_are_found_inside_a_larger_model_and_keep_their_backend():
         "  text.bert.encoder (BertEncoder): optimised, with skip_padding=True and cuda_graphs=True",
         "    1 call ran without a graph: graphs need CUDA",
         "  speech (ConformerEncoder): optimised, with skip_padding=True and cuda_graphs=True",
+        "    no call yet, other than under torch.compile of the whole stack, which runs it as before",
     ]
 
 
@@ -210,7 +211,7 @@ def test_the_whole_model_may_be_compiled(name):
     torch.compiler.reset()
     compiled = torch.compile(model.eval(), backend="eager", fullgraph=True)
     assert_close(real_part(CASES[name], compiled, *batch), real_part(CASES[name], stock.eval(), *batch))
-    assert "the whole stack was compiled" in describe(model)
+    assert "torch.compile of the whole stack" in describe(model)
 
 
 def test_whisper_generates_the_same_tokens():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..._torch_private import call_hooks, constant_when_compiled
+from ..._torch_private import call_hooks
 from ...execution._adapter import Adapter, Call
 from ...execution._runner import Runner
 from .._family import Converted, original_class
@@ -53,21 +53,13 @@ def _through_runner(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def entry(self: Optimized, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            _note_compiled(self)
+        if torch.compiler.is_compiling() or self._attnlayers_runner is None:
             return method(self, *args, **kwargs)
-        if self._attnlayers_runner is None or len(args) > len(names) or kwargs.keys() & names[: len(args)]:
-            return method(self, *args, **kwargs)
+        if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+            return method(self, *args, **kwargs)  # which says what is wrong with them
         return self._attnlayers_runner.run(self, stock, dict(zip(names, args, strict=False), **kwargs))
 
     return entry
-
-
-@constant_when_compiled
-def _note_compiled(stack: Optimized) -> None:
-    """The compiler runs this once for each trace, and leaves it out of the graph."""
-    if stack._attnlayers_runner is not None:
-        stack._attnlayers_runner.outcomes["ran as before: the whole stack was compiled, and not its blocks"] += 1
 
 
 @functools.cache
