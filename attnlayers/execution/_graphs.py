@@ -16,7 +16,7 @@ MOST_GRAPHS = 32  # of the whole stack; one of a single block counts as its shar
 _MOST_KEYS = 4096
 _CALLS_TO_CAPTURE, _CALLS_TO_EVICT = 2, 16
 
-REPLAYED, EAGER = "replayed from a graph", "ran without a graph"
+REPLAYED, EAGER, AS_BEFORE = "replayed from a graph", "ran without a graph", "ran as before"
 
 
 def why_not_replayed(device: torch.device) -> str | None:

@@ -14,7 +14,7 @@ from ._adapter import Adapter, Batch, Sequences
 from ._buckets import UNCOUNTED, bucket, length_bucket
 from ._packing import Packing, Tokens, real_keys
 from ._recording import Function
-from ._survey import Survey
+from ._survey import GRAPHS_OFF, Survey
 
 _FEW_SCORES = 2**20
 
@@ -22,10 +22,10 @@ _FEW_SCORES = 2**20
 class Form(NamedTuple):
     """All that the packed work depends on, besides its tensors."""
 
-    reach: tuple[int, int]
+    reach: tuple[int, int]  # how far a query may see, behind and ahead
     has_flags: bool  # some kept tokens are not keys
     has_holes: bool  # and intervals alone do not hide them
-    isolates: bool
+    isolates: bool  # a NaN must not reach all the tokens
     counts_padding: bool
     own_bounds: int  # how many of a table's bounds are self-attention's
     has_memory: bool
@@ -33,76 +33,76 @@ class Form(NamedTuple):
 
 
 class PackedCall:
+    """It queues all that it can before it waits for the count, since the GPU is idle from then until the blocks start."""
+
     def __init__(self, batch: Batch, survey: Survey, skips_padding: bool, may_replay: bool) -> None:
         (x, mask, _), memory, (behind, ahead, counts_padding) = batch.tokens, batch.memory, survey.convolutions
         samples, length, _ = x.shape
-        kept = is_key = real_keys(mask, samples, length)
-        is_query = None if mask.queries is mask.keys else mask.queries.contains(length)
-        if is_key is not None and (is_query is not None or not skips_padding):
-            kept = is_key | is_query if skips_padding and is_query is not None else None
-        self.has_graph_sizes = survey.most_replayed > 0
-        gaps = [behind + ahead if counts_padding else max(behind, ahead), 0]
-        sides = [(batch.tokens, kept)]
-        if memory is not None:
-            sides.append((memory, real_keys(memory.mask, samples, memory.x.shape[1])))
-        packings = [
-            Packing(side.x, real, gap, bucket(samples * (side.x.shape[1] + gap), True))
-            for (side, real), gap in zip(sides, gaps, strict=False)
-        ]
-        self.packing = own = packings[0]
-
-        has_flags = kept is not is_key
-        flags = is_key * (2 if is_query is None else is_query + 1) if has_flags and is_key is not None else None
-        bounds = own.bounds(mask, length, _is_only_padding(mask) and not has_flags)
+        kept, flags = _kept_and_flags(mask, samples, length, skips_padding)
+        self.packing = Packing(x, kept, behind + ahead if counts_padding else max(behind, ahead))
+        sides, tables = [(batch.tokens, self.packing)], []
+        bounds = self.packing.bounds(mask, length, _is_only_padding(mask) and flags is None)
         own_bounds = len(bounds)
         if memory is not None:
+            of_memory = Packing(memory.x, real_keys(memory.mask, samples, memory.x.shape[1]), 0)
             is_plain = _is_only_padding(memory.mask) and memory.mask.queries.is_open()
-            bounds += packings[1].bounds(memory.mask, length, is_plain)
-        tables = [own.table(flags, behind if counts_padding else None, bounds)]
-        tables += [packing.table(None, None, []) for packing in packings[1:]]
+            bounds += of_memory.bounds(memory.mask, length, is_plain)
+            sides.append((memory, of_memory))
+            tables.append(of_memory.table(None, None, []))
+        tables.insert(0, self.packing.table(flags, behind if counts_padding else None, bounds))
 
-        counts = self._counts(packings, [side for side, _ in sides], gaps)
-        self.why_eager = survey.why_eager(counts[0]) if may_replay else "cuda_graphs is off"
-        sizes = [bucket(count, self.why_eager is None) for count in counts] if self.has_graph_sizes else counts
+        has_buckets = survey.most_replayed > 0
+        counts = _counts(sides, UNCOUNTED if has_buckets else 0)
+        self.why_eager = survey.why_eager(counts[0]) if may_replay else GRAPHS_OFF
+        sizes = [bucket(count, self.why_eager is None) for count in counts] if has_buckets else counts
         self.size = sizes[0]
         self.is_wasteful = not survey.skips_tiles and self.size**2 > max(_FEW_SCORES, samples * length**2)
-        reach = _reach(mask, (length if self.why_eager else length_bucket(length)) - 1)
         self.form = Form(
-            reach,
-            has_flags,
-            has_flags and mask.dense is not None,
-            samples > 1 or has_flags,
-            counts_padding,
-            own_bounds,
-            memory is not None,
-            survey.skips_tiles,
+            reach=_reach(mask, (length if self.why_eager else length_bucket(length)) - 1),
+            has_flags=flags is not None,
+            has_holes=flags is not None and mask.dense is not None,
+            isolates=samples > 1 or flags is not None,
+            counts_padding=counts_padding,
+            own_bounds=own_bounds,
+            has_memory=memory is not None,
+            uses_our_kernels=survey.skips_tiles,
         )
         self.inputs = [table[:, :size] for table, size in zip(tables, sizes, strict=True)]
         if memory is not None:
-            self.inputs.append(packings[1].pack(memory.x, sizes[1]))
+            self.inputs.append(of_memory.pack(memory.x, sizes[1]))
         if (positions := batch.positions) is not None:
-            middle = positions.shape[1] // 2
-            self.inputs.append(F.pad(positions, (0, 0, reach[0] - middle, reach[1] - middle)))
-
-    def _counts(self, packings: list[Packing], sides: list[Sequences], gaps: list[int]) -> list[int]:
-        """Bounds on the places that each needs, from at most one wait for the device."""
-        known: list[int | None] = []
-        for packing, side, gap in zip(packings, sides, gaps, strict=False):
-            padded = packing.batch * packing.length
-            if packing.kept is not None and side.most_real is not None:
-                known.append(side.most_real + packing.batch * gap)
-            elif packing.kept is None or (self.has_graph_sizes and padded <= UNCOUNTED) or is_capturing(side.x):
-                known.append(padded + packing.batch * gap)
-            else:
-                known.append(None)
-        if None in known:
-            counts = [packing.count() for packing in packings]
-            known = torch.stack(counts).tolist() if len(counts) > 1 else [int(counts[0])]
-        return [max(count or 0, 1) for count in known]
+            (left, right), middle = self.form.reach, positions.shape[1] // 2
+            self.inputs.append(F.pad(positions, (0, 0, left - middle, right - middle)))
 
     def function(self, adapter: Adapter, blocks: Sequence[nn.Module]) -> Function:
         """It takes the packed tokens, and then `inputs`."""
         return partial(_run, adapter, blocks, self.form)
+
+
+def _kept_and_flags(mask: LoweredMask, samples: int, length: int, skips: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Which tokens get a place, or None for all; and as for `Packing.table`, unless just the real ones do."""
+    is_key = real_keys(mask, samples, length)
+    is_query = None if mask.queries is mask.keys else mask.queries.contains(length)
+    if is_key is None or (skips and is_query is None):
+        return is_key, None
+    if is_query is None:
+        return None, 2 * is_key
+    return is_key | is_query if skips else None, is_key * (is_query + 1)
+
+
+def _counts(sides: list[tuple[Sequences, Packing]], most_uncounted: int) -> list[int]:
+    """Bounds on the places that each side needs, from at most one wait for the device."""
+    counts = []
+    for (x, _, most_real), packing in sides:
+        padded, gaps = x.shape[0] * x.shape[1], x.shape[0] * packing.gap
+        if packing.kept is not None and most_real is not None:
+            counts.append(most_real + gaps)
+        elif packing.kept is None or padded <= most_uncounted or is_capturing(x):
+            counts.append(padded + gaps)
+    if len(counts) < len(sides):
+        exact = [packing.count() for _, packing in sides]
+        counts = torch.stack(exact).tolist() if len(exact) > 1 else [int(exact[0])]
+    return [max(count, 1) for count in counts]
 
 
 def _is_only_padding(mask: LoweredMask) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..masks._lowered import LoweredMask, Span
 from ..masks._packed_batch import PackedBatch
+from ._buckets import bucket
 
 # The first rows of a table, which has a column for each packed token. The bounds of its keys follow.
 _LAST, _FLAGS, _COUNTED_END, _COUNTED = range(4)
@@ -35,11 +36,12 @@ def real_keys(mask: LoweredMask, batch: int, length: int) -> Tensor | None:
 class Packing:
     """Where the `kept` tokens of the (B, T, E) `x` go, with `gap` empty places after each sample.
 
-    It serves any number of places up to `room`, so its work is queued before the host has to know the count.
+    It serves any bucket that they could need, so its work is queued before the host has to know the count.
     """
 
-    def __init__(self, x: Tensor, kept: Tensor | None, gap: int, room: int) -> None:
-        self.kept, (self.batch, self.length, _) = kept, x.shape
+    def __init__(self, x: Tensor, kept: Tensor | None, gap: int) -> None:
+        self.kept, self.gap, (self.batch, self.length, _) = kept, gap, x.shape
+        room = bucket(self.batch * (self.length + gap), True)
         steps = torch.full((self.batch, self.length + 1), gap if kept is not None else 1, device=x.device)
         if kept is None:
             steps[:, 0] = gap
@@ -53,6 +55,8 @@ class Packing:
         self.first, self.last, self._ends = self.places[:, :1], self.places[:, -1:], ends.view(-1)
         # The gap after a sample, and the filler after the last, repeat its last token, so no bound ever decreases.
         self.source = torch.searchsorted(self._ends[:-1], torch.arange(room, device=x.device), right=True)
+        # A padded token reads some place near it, so that its gradient of 0 is not added where all the others are.
+        self._targets = (self.places[:, 1:] - 1).clamp_(min=0).view(-1)
 
     def count(self) -> Tensor:
         return self._ends[-1]
@@ -62,12 +66,11 @@ class Packing:
         return x.flatten(0, 1).index_select(0, self.source[:size])[None]
 
     def unpack(self, packed: Tensor) -> Tensor:
-        places = self.places[:, :-1].clamp(max=packed.shape[1] - 1).flatten()
-        x = packed[0].index_select(0, places).view(self.batch, self.length, -1)
+        x = packed.squeeze(0).index_select(0, self._targets).view(self.batch, self.length, -1)
         return x if self.kept is None else x.where(self.kept[:, :, None], 0)
 
     def table(self, flags: Tensor | None, halo: int | None, bounds: list[Tensor]) -> Tensor:
-        """(rows, room). `flags` is 1 on keys, and 2 on those that are queries too.
+        """(rows, places). `flags` is 1 on keys, and 2 on those that are queries too.
 
         A batch norm that counts padding is shown up to `halo` padded frames of each sample.
         """
@@ -109,7 +112,9 @@ class Tokens:
         """With zeros in the gaps and the filler. A weight of 0 does not stop a NaN, so `isolates` takes those out."""
         if not isolates:
             return x.where(self.is_kept[:, None], 0)
-        self.is_finite = x[0].sum(1, dtype=torch.promote_types(x.dtype, torch.float32)).abs() < torch.inf
+        self.is_finite = (
+            x.detach().squeeze(0).sum(1, dtype=torch.promote_types(x.dtype, torch.float32)).abs() < torch.inf
+        )
         return x.where((self.is_kept & self.is_finite)[:, None], 0)
 
     def spoils(self, bounds: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from . import _buckets
 from ._adapter import Adapter
 from ._watch import Watch
 
+GRAPHS_OFF = "cuda_graphs is off"
 _SKIPPING = ("cutlass", "cutlass_mma", "block_sparse")
 
 
