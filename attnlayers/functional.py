@@ -117,9 +117,9 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-def _dense_bias(query: Tensor, key: Tensor, mask: Mask | Tensor | None, bias: Bias) -> Tensor:
+def _dense_bias(query: Tensor, key: Tensor, mask: Mask | Tensor | None, bias: Bias, scale: float | None) -> Tensor:
     """What `attention` would add to the scores."""
-    call = checked_call(query, key, key, mask, None, None, 0.0, None, None, False)
+    call = checked_call(query, key, key, mask, None, scale, 0.0, None, None, False)
     lowered = lowered_bias(bias, call, mask)
     with without_autocast(query.device):
         return lowered.to_dense(query.shape[2], key.shape[2], call._mask.queries)

@@ -200,11 +200,6 @@ class KVCache:
         return f"KVCache({self._capacity}, rolling={self._rolling})"
 
 
-def cache_argument(cache: KVCache | None) -> dict[str, KVCache]:
-    """Children get `cache=` only if there is one, so that those which know nothing of caches still fit."""
-    return {} if cache is None else {"cache": cache}
-
-
 def as_one_step(
     cache: KVCache | None,
     owner: nn.Module,

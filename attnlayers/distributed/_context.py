@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..backends import UnsupportedError
 from ..biases._base import AnyBias
 from ..layers import ConformerEncoderLayer, MultiHeadAttention, RelPositionMultiHeadAttention
+from ..layers._options import score_options
 from ..layers._switch import attention_layers
 from ..masks import Mask
 from ..masks._lowered import Extent
@@ -60,7 +61,13 @@ def _attend(
         raise UnsupportedError("need_weights: a context-parallel layer never holds a whole row of weights")
     dropout_p = layer.dropout if layer.training else 0.0
     return ring_attention(
-        *heads, ring.group, mask=mask, bias=attn_bias, dropout_p=dropout_p, backend=layer.backend
+        *heads,
+        ring.group,
+        mask=mask,
+        bias=attn_bias,
+        dropout_p=dropout_p,
+        backend=layer.backend,
+        **score_options(layer),
     ), None
 
 

@@ -127,7 +127,8 @@ def _own_key_head(layer: MultiHeadAttention, mesh: DeviceMesh, linear: nn.Module
     """With more ranks than key heads, each rank has projected a piece of a head, and needs all of it."""
     whole = DTensor.from_local(part, mesh, [Shard(2)]).full_tensor(grad_placements=[Partial()])
     head = mesh.get_local_rank() * layer.num_kv_heads // mesh.size()
-    return whole.narrow(2, head * layer.head_dim, layer.head_dim)
+    width = whole.shape[2] // layer.num_kv_heads
+    return whole.narrow(2, head * width, width)
 
 
 def _feed_forward(ffn: FeedForward, mesh: DeviceMesh, x: Tensor) -> Tensor:

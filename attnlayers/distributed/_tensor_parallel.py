@@ -109,7 +109,11 @@ def _refusals(module: nn.Module, ranks: int, uses: Counter[nn.Parameter]) -> lis
         if type(child) is not kinds[name]
     ]
     for name, _ in module.named_parameters():
-        if name.partition(".")[0] not in (*kinds, *_HEAD_PARAMETERS):
+        if name.partition(".")[0] not in (
+            *kinds,
+            *_HEAD_PARAMETERS,
+            *{"sinks"}.intersection(getattr(module, "_given_options", ())),
+        ):
             reasons.append(f"the plan does not know how to split {name}")
     if isinstance(module, MultiHeadAttention):
         return reasons + _attention_refusals(module, ranks)
@@ -127,4 +131,6 @@ def _attention_refusals(layer: MultiHeadAttention, ranks: int) -> list[str]:
         reasons.append(f"num_kv_heads must be a multiple or a divisor of the {ranks} ranks, got {layer.num_kv_heads}")
     elif (width := layer.num_kv_heads * layer.head_dim) % ranks:
         reasons.append(f"num_kv_heads × head_dim must be a multiple of the {ranks} ranks, got {width}")
+    elif (width := layer.num_kv_heads * layer._given_options.get("value_head_dim", layer.head_dim)) % ranks:
+        reasons.append(f"num_kv_heads × value_head_dim must be a multiple of the {ranks} ranks, got {width}")
     return reasons

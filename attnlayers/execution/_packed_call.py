@@ -33,7 +33,7 @@ class Form(NamedTuple):
 
 
 class PackedCall:
-    """It queues all that it can before it waits for the count, since the GPU is idle from then until the blocks start."""
+    """It queues all that it can before it waits for the count, since the GPU then idles until the blocks start."""
 
     def __init__(self, batch: Batch, survey: Survey, skips_padding: bool, may_replay: bool) -> None:
         (x, mask, _), memory, (behind, ahead, counts_padding) = batch.tokens, batch.memory, survey.convolutions

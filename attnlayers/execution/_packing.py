@@ -112,9 +112,8 @@ class Tokens:
         """With zeros in the gaps and the filler. A weight of 0 does not stop a NaN, so `isolates` takes those out."""
         if not isolates:
             return x.where(self.is_kept[:, None], 0)
-        self.is_finite = (
-            x.detach().squeeze(0).sum(1, dtype=torch.promote_types(x.dtype, torch.float32)).abs() < torch.inf
-        )
+        sums = x.detach().squeeze(0).sum(1, dtype=torch.promote_types(x.dtype, torch.float32))
+        self.is_finite = sums.abs() < torch.inf
         return x.where((self.is_kept & self.is_finite)[:, None], 0)
 
     def spoils(self, bounds: Tensor) -> Tensor:

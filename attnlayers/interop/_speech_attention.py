@@ -214,6 +214,4 @@ def _transformer_xl(
             f"the position embeddings must be (1 or {batch}, at least {rows}, width), got {describe(embeddings)}"
         )
     table = project(embeddings).unflatten(2, (-1, head_dim))
-    if scale != head_dim**-0.5:  # which is what the term applies
-        table = table * (scale * head_dim**0.5)
-    return content_and_distance(query, u, v, table, lowest)
+    return content_and_distance(query, u, v, table, lowest, scale=scale)

@@ -21,3 +21,8 @@ def check_sequences(name: str, value: Any, width: int) -> None:
     if value.dim() != 3 or value.shape[2] != width:
         advice = f"; for a single sample write {name}[None]" if value.dim() == 2 else ""
         raise ValueError(f"{name} must be (batch, length, {width}), got shape {tuple(value.shape)}{advice}")
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Children get these only if they are not None, so that those which know nothing of them still fit."""
+    return {name: value for name, value in options.items() if value is not None}

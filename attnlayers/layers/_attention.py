@@ -1,6 +1,8 @@
 """Multi-head attention as a module."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +12,14 @@ from ..biases._base import Bias
 from ..cache._kv_cache import KVCache, as_one_step
 from ..cache._step import Step
 from ..functional import _attention_weights, _dense_bias
-from ..masks import Mask, Packed
+from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset
 from ._arguments import check_sequences, epsilon
-from ._rotary import RotaryEmbedding, turned
+from ._options import check_attended, checked_options, expect_attend, score_options
+from ._overrides import note_reached, reaching
+from ._rotary import RotaryEmbedding, checked_positions, turned
+from ._rotary_positions import at_their_positions
 from ._switch import Switchable
 
 _Inputs = tuple[Tensor, Tensor, Tensor]
@@ -33,8 +38,14 @@ class MultiHeadAttention(Switchable):
         bias: whether the projections add a bias.
         rotary: turns the query and key heads by their positions, after `project`.
         qk_norm: whether each query and key head passes through an RMSNorm, `q_norm` or `k_norm`, with `qk_norm_eps`.
+        scale: of the scores; by default 1 / sqrt(head_dim).
+        softcap: the bound on the scores before the bias.
+        sinks: whether each head learns one more logit for the softmax's denominator, in the parameter `sinks`.
+        value_head_dim: by default `head_dim`.
         backend: "auto", or the backend that must run every call.
     """
+
+    _given_options: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -49,6 +60,10 @@ class MultiHeadAttention(Switchable):
         rotary: RotaryEmbedding | None = None,
         qk_norm: bool = False,
         qk_norm_eps: float = 1e-6,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -65,12 +80,19 @@ class MultiHeadAttention(Switchable):
         self.kv_dim = self.embed_dim if kv_dim is None else integer("kv_dim", kv_dim, 1)
         self.dropout = dropout_rate("dropout", dropout)
         self.backend = backend
+        self._given_options = checked_options(scale, softcap, sinks, value_head_dim)
+        value_dim = self._given_options.get("value_head_dim", self.head_dim)
+        if sinks:
+            self.sinks = nn.Parameter(torch.zeros(self.num_heads, device=device, dtype=dtype))
+        if score_options(self) and type(self).forward is not MultiHeadAttention.forward:
+            self.register_forward_pre_hook(expect_attend)
+            self.register_forward_hook(check_attended)
 
         linear = partial(nn.Linear, bias=flag("bias", bias), device=device, dtype=dtype)
         self.q_proj = linear(self.embed_dim, self.num_heads * self.head_dim)
         self.k_proj = linear(self.kv_dim, self.num_kv_heads * self.head_dim)
-        self.v_proj = linear(self.kv_dim, self.num_kv_heads * self.head_dim)
-        self.out_proj = linear(self.num_heads * self.head_dim, self.embed_dim)
+        self.v_proj = linear(self.kv_dim, self.num_kv_heads * value_dim)
+        self.out_proj = linear(self.num_heads * value_dim, self.embed_dim)
         self.qk_norm, eps = flag("qk_norm", qk_norm), epsilon("qk_norm_eps", qk_norm_eps)
         if self.qk_norm:
             self.q_norm = nn.RMSNorm(self.head_dim, eps, device=device, dtype=dtype)
@@ -80,6 +102,11 @@ class MultiHeadAttention(Switchable):
         if rotary is not None and rotary.dim > self.head_dim:
             raise ValueError(f"rotary's dim must be at most the head dim, {self.head_dim}, got {rotary.dim}")
         self.rotary = rotary
+
+    def reset_parameters(self) -> None:
+        """Zeroes the sinks. As in torch.nn, the children reset their own."""
+        if "sinks" in self._given_options:
+            nn.init.zeros_(self.sinks)
 
     def forward(
         self,
@@ -91,6 +118,7 @@ class MultiHeadAttention(Switchable):
         attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
         need_weights: bool = False,
+        positions: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor | None]:
         """The (B, Tq, embed_dim) output, or `(out, weights)` with `need_weights=True`.
 
@@ -102,6 +130,7 @@ class MultiHeadAttention(Switchable):
             attn_bias: added to the scores: (Tq, Tk), broadcastable 4-D, or a position term.
             cache: gains the new keys and values. If `key` is not `query`, it keeps their projections instead.
             need_weights: also compute the (B, H, Tq, Tk) weights before dropout.
+            positions: (B or 1, Tq) or (Tq,), for `rotary` in self-attention. Masks and position terms ignore them.
         """
         if need_weights is not False:
             flag("need_weights", need_weights)
@@ -109,18 +138,21 @@ class MultiHeadAttention(Switchable):
             raise ValueError("value was given without key; pass key as well")
         key = query if key is None else key
         inputs = query, key, key if value is None else value
+        if positions is not None and (self.rotary is None or key is not query):
+            raise ValueError("positions serve rotary self-attention only; give the layer rotary=, and leave key out")
 
         def run() -> "Tensor | tuple[Tensor, Tensor | None]":  # torch 2.8 cannot trace making a union
             if cache is None or cache._step is None:
-                heads, visible = self._heads(inputs, mask), mask
+                heads, visible = self._heads(inputs, mask, positions), mask
             elif key is query:
-                heads, visible = self._heads_with_history(inputs, cache._step, mask, attn_bias, need_weights)
+                heads, visible = self._heads_with_history(inputs, cache._step, mask, attn_bias, need_weights, positions)
             else:
                 heads, visible = self._heads_with_memory(inputs, cache._step, mask, attn_bias)
             bias = attn_bias
             if isinstance(bias, Bias) and not _is_ours(self, "attend"):  # an override may take it for a tensor
-                bias = _dense_bias(heads[0], heads[1], visible, bias)
-            out, weights = self.attend(*heads, mask=visible, attn_bias=bias, need_weights=need_weights)
+                bias = _dense_bias(heads[0], heads[1], visible, bias, self._given_options.get("scale"))
+            attend = partial(self._attend_with_options, heads) if self._given_options else partial(self.attend, *heads)
+            out, weights = attend(mask=visible, attn_bias=bias, need_weights=need_weights)
             out = self.out_proj(out.transpose(1, 2).flatten(2))
             return (out, weights) if need_weights else out
 
@@ -132,7 +164,10 @@ class MultiHeadAttention(Switchable):
     def project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Turns the (B, T, width) inputs into (B, heads, T, head_dim). Override it to transform the heads."""
         self._check_inputs(query, key, value)
-        query, key, value = self._query_heads(query), self._split(self.k_proj(key)), self._split(self.v_proj(value))
+        query, key, value = self._query_heads(query), self._split(self.k_proj(key)), self.v_proj(value)
+        value = torch.unflatten(value, 2, (-1, self._given_options.get("value_head_dim", self.head_dim))).transpose(
+            1, 2
+        )
         return query, _normalised(self.k_norm, key) if self.qk_norm else key, value
 
     def attend(
@@ -146,9 +181,13 @@ class MultiHeadAttention(Switchable):
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Turns heads into the (B, H, Tq, head_dim) output and the weights, or None. Override it to change scores."""
-        dropout_p = self.dropout if self.training else 0.0
-        out = self._attention(query, key, value, mask=mask, bias=attn_bias, dropout_p=dropout_p, backend=self.backend)
-        return out, _attention_weights(query, key, mask, attn_bias) if need_weights else None
+        dropout_p, options = self.dropout if self.training else 0.0, score_options(self) if self._given_options else {}
+        if options and not (_is_ours(self, "attend") and type(self).forward is MultiHeadAttention.forward):
+            note_reached("attend")
+        out = self._attention(
+            query, key, value, mask=mask, bias=attn_bias, dropout_p=dropout_p, backend=self.backend, **options
+        )
+        return out, _attention_weights(query, key, mask, attn_bias, **options) if need_weights else None
 
     _own_methods: tuple[object, ...] = (project, attend)  # to tell them from a user's
 
@@ -161,28 +200,33 @@ class MultiHeadAttention(Switchable):
             return rows
         return rows + offset
 
-    def _heads(self, inputs: _Inputs, mask: Mask | Tensor | None) -> _Inputs:
+    def _attend_with_options(self, heads: _Inputs, **arguments: Any) -> tuple[Tensor, Tensor | None]:
+        if (width := self._given_options.get("value_head_dim", heads[2].shape[3])) != heads[2].shape[3]:
+            raise ValueError(f"project must give values of value_head_dim, {width}, got {heads[2].shape[3]}")
+        if (options := score_options(self)) and not _is_ours(self, "attend"):
+            return reaching(self, "attend", " and ".join(options), lambda: self.attend(*heads, **arguments))
+        return self.attend(*heads, **arguments)
+
+    def _heads(self, inputs: _Inputs, mask: Mask | Tensor | None, positions: Tensor | None) -> _Inputs:
         query, key, value = self.project(*inputs)
-        if self.rotary is None:
-            return query, key, value
-        # Scores depend on distances only, so positions need not restart after left padding or in a pack.
-        positions = self.query_positions(key, key, None)
-        parts = mask._parts() if isinstance(mask, Mask) else []
-        restarts = [part.restart for part in parts if isinstance(part, Packed) and part.key_cu_seqlens is not None]
-        if inputs[1] is inputs[0] and not any(restarts):
-            query, key = turned(self.rotary, [query, key], positions, {})
-            return query, key, value
-        if not all(restarts):
-            raise ValueError("rotary cannot line up queries with keys that are packed apart, without restart=True")
-        (query,) = turned(self.rotary, [query], self.query_positions(query, key, mask), {})
-        return query, turned(self.rotary, [key], positions, {})[0], value
+        if self.rotary is not None:
+            query, key = at_their_positions(self, self.rotary, query, key, inputs[1] is inputs[0], mask, positions)
+        return query, key, value
 
     def _heads_with_history(
-        self, inputs: _Inputs, step: Step, mask: Mask | Tensor | None, bias: Tensor | Bias | None, need_weights: bool
+        self,
+        inputs: _Inputs,
+        step: Step,
+        mask: Mask | Tensor | None,
+        bias: Tensor | Bias | None,
+        need_weights: bool,
+        positions: Tensor | None,
     ) -> tuple[_Inputs, Mask]:
         query, key, value = self.project(*inputs)
         step.check_tokens(key)
-        if (rotary := self.rotary) is not None:
+        if (rotary := self.rotary) is not None and positions is not None:
+            query, key = turned(rotary, [query, key], checked_positions(positions, query), {})
+        elif rotary is not None:
             query, key = turned(rotary, [query, key], step.positions.each, step.shared)
         key, value, mask = step.extend(self, query, (key, value), mask, bias, need_weights)
         return (query, key, value), mask
@@ -227,9 +271,10 @@ class MultiHeadAttention(Switchable):
                 raise ValueError(f"value must have the key's shape, {tuple(key.shape)}, got {tuple(value.shape)}")
 
     def extra_repr(self) -> str:
+        options = "".join(f"{name}={value}, " for name, value in self._given_options.items())
         return (
             f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}, head_dim={self.head_dim}, "
-            f"dropout={self.dropout}, backend={self.backend!r}"
+            f"dropout={self.dropout}, {options}backend={self.backend!r}"
         )
 
 

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from .._checks import dropout_rate, integer
 from ..biases._base import Bias
-from ..cache._kv_cache import KVCache, as_one_step, cache_argument
+from ..cache._kv_cache import KVCache, as_one_step
 from ..masks import Mask
-from ._arguments import check_sequences, epsilon
+from ._arguments import check_sequences, epsilon, given
 from ._attention import MultiHeadAttention
 from ._convolution import Convolution
 from ._feed_forward import FeedForward
 from ._relative import RelPositionMultiHeadAttention
 from ._rotary import RotaryEmbedding
+from ._stack import Masks, through_blocks
 from ._switch import HoldsAttention
 
 
@@ -54,6 +55,10 @@ class ConformerEncoderLayer(HoldsAttention):
         attn_dropout: float | None = None,
         layer_norm_eps: float = 1e-5,
         bias: bool = True,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -73,6 +78,10 @@ class ConformerEncoderLayer(HoldsAttention):
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             dropout=dropout if attn_dropout is None else dropout_rate("attn_dropout", attn_dropout),
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            value_head_dim=value_head_dim,
             backend=backend,
             **shared,
         )
@@ -89,15 +98,18 @@ class ConformerEncoderLayer(HoldsAttention):
         mask: Mask | Tensor | None = None,
         attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape. The convolution takes the lengths from `Padding` or `Packed`."""
         check_sequences("x", x, self.embed_dim)
 
         def run() -> Tensor:
-            drop, cached = self.dropout, cache_argument(cache)
+            drop, cached = self.dropout, given(cache=cache)
             hidden = x.add(drop(self.first_ffn(self.first_ffn_norm(x))), alpha=0.5)
             hidden = hidden + drop(
-                self.self_attn(self.self_attn_norm(hidden), mask=mask, attn_bias=attn_bias, **cached)
+                self.self_attn(
+                    self.self_attn_norm(hidden), mask=mask, attn_bias=attn_bias, **cached, **given(positions=positions)
+                )
             )
             hidden = hidden + drop(self.conv(self.conv_norm(hidden), mask=mask, **cached))
             return self.final_norm(hidden.add(drop(self.last_ffn(self.last_ffn_norm(hidden))), alpha=0.5))
@@ -128,6 +140,10 @@ class ConformerEncoder(HoldsAttention):
         attn_dropout: float | None = None,
         layer_norm_eps: float = 1e-5,
         bias: bool = True,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -148,6 +164,10 @@ class ConformerEncoder(HoldsAttention):
                 attn_dropout=attn_dropout,
                 layer_norm_eps=layer_norm_eps,
                 bias=bias,
+                scale=scale,
+                softcap=softcap,
+                sinks=sinks,
+                value_head_dim=value_head_dim,
                 backend=backend,
                 device=device,
                 dtype=dtype,
@@ -160,17 +180,10 @@ class ConformerEncoder(HoldsAttention):
         self,
         x: Tensor,
         *,
-        mask: Mask | Tensor | None = None,
+        mask: Masks = None,
         attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """(B, T, embed_dim) to the same shape. Every block gets the same `mask`, `attn_bias` and `cache`."""
-        check_sequences("x", x, self.embed_dim)
-
-        def run() -> Tensor:
-            hidden = x
-            for layer in self.layers:
-                hidden = layer(hidden, mask=mask, attn_bias=attn_bias, **cache_argument(cache))
-            return hidden
-
-        return as_one_step(cache, self, x, mask, run)
+        """(B, T, embed_dim) to the same shape. `mask` may be a list with one for each block; all get the rest alike."""
+        return through_blocks(self, x, mask=mask, attn_bias=attn_bias, cache=cache, positions=positions)

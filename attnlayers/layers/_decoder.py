@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from .._checks import dropout_rate, flag, integer
 from ..biases._base import Bias
-from ..cache._kv_cache import KVCache, as_one_step, cache_argument
+from ..cache._kv_cache import KVCache, as_one_step
 from ..masks import Causal, Mask
-from ._arguments import check_sequences, epsilon
+from ._arguments import check_sequences, epsilon, given
 from ._attention import MultiHeadAttention
 from ._feed_forward import Activation, FeedForward
 from ._residual import make_norm, residual
 from ._rotary import RotaryEmbedding
+from ._stack import Masks, through_blocks
 from ._switch import HoldsAttention
 
 _CAUSAL = Causal()  # one object, so that a cache lowers it once for all blocks
@@ -52,6 +53,10 @@ class TransformerDecoderLayer(HoldsAttention):
         bias: bool = True,
         rotary: RotaryEmbedding | None = None,
         qk_norm: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -75,6 +80,10 @@ class TransformerDecoderLayer(HoldsAttention):
             bias=bias,
             qk_norm=qk_norm,
             qk_norm_eps=epsilon("layer_norm_eps", layer_norm_eps),
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            value_head_dim=value_head_dim,
             backend=backend,
             device=device,
             dtype=dtype,
@@ -106,6 +115,7 @@ class TransformerDecoderLayer(HoldsAttention):
         memory_mask: Mask | Tensor | None = None,
         memory_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape.
 
@@ -119,11 +129,11 @@ class TransformerDecoderLayer(HoldsAttention):
             visible = _CAUSAL if mask is None else _CAUSAL & mask
 
         def attend(hidden: Tensor) -> Tensor:
-            return self.self_attn(hidden, mask=visible, attn_bias=attn_bias, **cache_argument(cache))
+            return self.self_attn(hidden, mask=visible, attn_bias=attn_bias, **given(cache=cache, positions=positions))
 
         def attend_to_memory(hidden: Tensor) -> Tensor:
             assert self.cross_attn is not None
-            return self.cross_attn(hidden, memory, mask=memory_mask, attn_bias=memory_bias, **cache_argument(cache))
+            return self.cross_attn(hidden, memory, mask=memory_mask, attn_bias=memory_bias, **given(cache=cache))
 
         def run() -> Tensor:
             hidden = residual(self, x, attend, self.self_attn_norm, mask)
@@ -180,6 +190,10 @@ class TransformerDecoder(HoldsAttention):
         bias: bool = True,
         rotary: RotaryEmbedding | None = None,
         qk_norm: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -206,6 +220,10 @@ class TransformerDecoder(HoldsAttention):
                 bias=bias,
                 rotary=rotary,
                 qk_norm=qk_norm,
+                scale=scale,
+                softcap=softcap,
+                sinks=sinks,
+                value_head_dim=value_head_dim,
                 backend=backend,
                 device=device,
                 dtype=dtype,
@@ -220,27 +238,22 @@ class TransformerDecoder(HoldsAttention):
         x: Tensor,
         memory: Tensor | None = None,
         *,
-        mask: Mask | Tensor | None = None,
+        mask: Masks = None,
         attn_bias: Tensor | Bias | None = None,
         memory_mask: Mask | Tensor | None = None,
         memory_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """(B, T, embed_dim) to the same shape. Every block gets the same memory, masks, biases and cache."""
-        check_sequences("x", x, self.embed_dim)
-
-        def run() -> Tensor:
-            hidden = x
-            for layer in self.layers:
-                hidden = layer(
-                    hidden,
-                    memory,
-                    mask=mask,
-                    attn_bias=attn_bias,
-                    memory_mask=memory_mask,
-                    memory_bias=memory_bias,
-                    **cache_argument(cache),
-                )
-            return hidden if self.final_norm is None else self.final_norm(hidden)
-
-        return as_one_step(cache, self, x, mask, run)
+        """(B, T, embed_dim) to the same shape. `mask` may be a list with one for each block; all get the rest alike."""
+        return through_blocks(
+            self,
+            x,
+            memory,
+            mask=mask,
+            attn_bias=attn_bias,
+            memory_mask=memory_mask,
+            memory_bias=memory_bias,
+            cache=cache,
+            positions=positions,
+        )

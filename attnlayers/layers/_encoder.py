@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from .._checks import dropout_rate, flag, integer
 from ..biases._base import Bias
-from ..cache._kv_cache import KVCache, as_one_step, cache_argument
+from ..cache._kv_cache import KVCache, as_one_step
 from ..masks import Mask
-from ._arguments import check_sequences, epsilon
+from ._arguments import check_sequences, epsilon, given
 from ._attention import MultiHeadAttention
 from ._feed_forward import Activation, FeedForward
 from ._residual import make_norm, residual
 from ._rotary import RotaryEmbedding
+from ._stack import Masks, through_blocks
 from ._switch import HoldsAttention
 
 
@@ -51,6 +52,10 @@ class TransformerEncoderLayer(HoldsAttention):
         bias: bool = True,
         rotary: RotaryEmbedding | None = None,
         qk_norm: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -70,6 +75,10 @@ class TransformerEncoderLayer(HoldsAttention):
             rotary=rotary,
             qk_norm=qk_norm,
             qk_norm_eps=epsilon("layer_norm_eps", layer_norm_eps),
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            value_head_dim=value_head_dim,
             backend=backend,
             device=device,
             dtype=dtype,
@@ -95,12 +104,13 @@ class TransformerEncoderLayer(HoldsAttention):
         mask: Mask | Tensor | None = None,
         attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """(B, T, embed_dim) to the same shape. The other arguments go to `self_attn`."""
         check_sequences("x", x, self.embed_dim)
 
         def attend(x: Tensor) -> Tensor:
-            return self.self_attn(x, mask=mask, attn_bias=attn_bias, **cache_argument(cache))
+            return self.self_attn(x, mask=mask, attn_bias=attn_bias, **given(cache=cache, positions=positions))
 
         def run() -> Tensor:
             return residual(self, residual(self, x, attend, self.self_attn_norm, mask), self.ffn, self.ffn_norm, mask)
@@ -138,6 +148,10 @@ class TransformerEncoder(HoldsAttention):
         bias: bool = True,
         rotary: RotaryEmbedding | None = None,
         qk_norm: bool = False,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -161,6 +175,10 @@ class TransformerEncoder(HoldsAttention):
                 bias=bias,
                 rotary=rotary,
                 qk_norm=qk_norm,
+                scale=scale,
+                softcap=softcap,
+                sinks=sinks,
+                value_head_dim=value_head_dim,
                 backend=backend,
                 device=device,
                 dtype=dtype,
@@ -174,17 +192,10 @@ class TransformerEncoder(HoldsAttention):
         self,
         x: Tensor,
         *,
-        mask: Mask | Tensor | None = None,
+        mask: Masks = None,
         attn_bias: Tensor | Bias | None = None,
         cache: KVCache | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """(B, T, embed_dim) to the same shape. Every block gets the same `mask`, `attn_bias` and `cache`."""
-        check_sequences("x", x, self.embed_dim)
-
-        def run() -> Tensor:
-            hidden = x
-            for layer in self.layers:
-                hidden = layer(hidden, mask=mask, attn_bias=attn_bias, **cache_argument(cache))
-            return hidden if self.final_norm is None else self.final_norm(hidden)
-
-        return as_one_step(cache, self, x, mask, run)
+        """(B, T, embed_dim) to the same shape. `mask` may be a list with one for each block; all get the rest alike."""
+        return through_blocks(self, x, mask=mask, attn_bias=attn_bias, cache=cache, positions=positions)

@@ -13,20 +13,34 @@ from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset, visible_diagonals, visible_distances
 from ._attention import MultiHeadAttention
+from ._options import own_heads
 from ._sinusoids import falling_sinusoids
 
 
 def content_and_distance(
-    query: Tensor, u: Tensor, v: Tensor, table: Tensor, first_diagonal: int, offset: Tensor | None = None
+    query: Tensor,
+    u: Tensor,
+    v: Tensor,
+    table: Tensor,
+    first_diagonal: int,
+    offset: Tensor | None = None,
+    scale: float | None = None,
 ) -> tuple[Tensor, Bias]:
-    """The query and the term that give the scores ((qᵢ + u) · kⱼ + (qᵢ + v) · table[n]) / √D.
+    """The query and the term that give the scores ((qᵢ + u) · kⱼ + (qᵢ + v) · table[n]) · scale, by default 1 / √D.
 
     u and v are (H, D), `table` is (B or 1, N, H, D), and n is j - i - offset - first_diagonal. The term is what
     `RelativeKeys` lowers to, but its table may differ between samples, as NeMo's may.
     """
     query = as_autocast_input(query)
     rows = query + v.to(query.dtype)[:, None]
-    term = Term(VECTORS, table.to(query.dtype), rows, offset, -first_diagonal, query.shape[3] ** -0.5)
+    term = Term(
+        VECTORS,
+        table.to(query.dtype),
+        rows,
+        offset,
+        -first_diagonal,
+        query.shape[3] ** -0.5 if scale is None else scale,
+    )
     return query + u.to(query.dtype)[:, None], Lowered(term)
 
 
@@ -48,6 +62,10 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
         kv_dim: int | None = None,
         dropout: float = 0.0,
         bias: bool = True,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        value_head_dim: int | None = None,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -60,6 +78,10 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
             kv_dim=kv_dim,
             dropout=dropout,
             bias=bias,
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            value_head_dim=value_head_dim,
             backend=backend,
             device=device,
             dtype=dtype,
@@ -69,7 +91,8 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
         self.pos_bias_v = nn.Parameter(torch.zeros(self.num_heads, self.head_dim, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
-        """Zeroes u and v. As in torch.nn, the children reset their own."""
+        """Zeroes u, v and the sinks. As in torch.nn, the children reset their own."""
+        super().reset_parameters()
         nn.init.zeros_(self.pos_bias_u)
         nn.init.zeros_(self.pos_bias_v)
 
@@ -85,16 +108,19 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         table, first_diagonal, offset = self._table(mask, query.shape[2], key.shape[2], query.device)
         table = table.unflatten(2, (-1, self.head_dim))
-        query, term = content_and_distance(query, *self._biases(), table, first_diagonal, offset)
+        query, term = content_and_distance(
+            query,
+            own_heads(self.pos_bias_u),
+            own_heads(self.pos_bias_v),
+            table,
+            first_diagonal,
+            offset,
+            self._given_options.get("scale"),
+        )
         bias = term if attn_bias is None else term + attn_bias
         return MultiHeadAttention.attend(self, query, key, value, mask=mask, attn_bias=bias, need_weights=need_weights)
 
     _own_methods = (MultiHeadAttention.project, attend)
-
-    def _biases(self) -> tuple[Tensor, Tensor]:
-        """Under tensor parallelism they are DTensors, and the heads are this rank's."""
-        u, v = (bias.to_local() if hasattr(bias, "to_local") else bias for bias in (self.pos_bias_u, self.pos_bias_v))
-        return u, v
 
     def _table(
         self, mask: Mask | Tensor | None, q_len: int, k_len: int, device: torch.device

@@ -1,5 +1,7 @@
 """Rotary position embedding."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,11 @@ from torch import Tensor, nn
 from .._checks import describe, flag, integer, is_overridden, real
 from .._torch_private import has_call_hooks
 from ..masks._modes import is_capturing, outside_inference_mode
+from ._overrides import note_reached, reaching
+from ._rope_scaling import RopeScaling, read_scaling
 
 _WITHOUT_FLOAT64 = ("mps", "npu")
+_USUAL_BASE = float("10000")  # an object of its own, which tells the default from a base that was given
 
 # Each (B or 1, 1, T, dim): a feature's cosine, and the signed sine that its partner is multiplied by.
 _Table = tuple[Tensor, Tensor]
@@ -23,9 +28,19 @@ class RotaryEmbedding(nn.Module):
     Args:
         dim: how many features to turn: the head dim, or an even number below it.
         interleaved: pair neighbouring features, as GPT-J does, instead of i with i + dim / 2, as GPT-NeoX does.
+        scaling: a transformers config's `rope_parameters`, of the type "default", "linear", "llama3" or "yarn".
     """
 
-    def __init__(self, dim: int, *, base: float = 10000.0, interleaved: bool = False) -> None:
+    _scaling: RopeScaling | None = None  # private, and with a default here, since a subclass or a pickle may be older
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        base: float = _USUAL_BASE,
+        interleaved: bool = False,
+        scaling: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__()
         self.dim = integer("dim", dim, 2)
         if self.dim % 2:
@@ -34,10 +49,18 @@ class RotaryEmbedding(nn.Module):
         if self.base <= 0:
             raise ValueError(f"base must be positive, got {base}")
         self.interleaved = flag("interleaved", interleaved)
+        if scaling is not None:
+            self.base, self._scaling = read_scaling(scaling, self.dim, self.base, base is not _USUAL_BASE)
 
     def frequencies(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The (dim / 2,) angles per position. Override it to rescale them for a longer context."""
-        return self.base ** (torch.arange(0, self.dim, 2, device=device, dtype=dtype) / -self.dim)
+        features = torch.arange(0, self.dim, 2, device=device, dtype=dtype)
+        frequencies = self.base ** (features / -self.dim)
+        if self._scaling is None:
+            return frequencies
+        if is_overridden(self, RotaryEmbedding, "frequencies"):
+            note_reached("frequencies")
+        return self._scaling.applied(frequencies, features / 2)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         """Turns (B, heads, T, head_dim). `positions` is (T,) or (B or 1, T); by default 0 to T - 1."""
@@ -45,15 +68,20 @@ class RotaryEmbedding(nn.Module):
             raise TypeError(f"x must be a float tensor, got {describe(x)}")
         if x.dim() != 4 or x.shape[3] < self.dim:
             raise ValueError(f"x must be (batch, heads, length, at least {self.dim}), got shape {tuple(x.shape)}")
+        if self._scaling is not None and is_overridden(self, RotaryEmbedding, "forward"):
+            note_reached("forward")
         if positions is None:
             positions = torch.arange(x.shape[2], device=x.device)
-        return self._turned(x, self._table(_checked_positions(positions, x), x.dtype))
+        return self._turned(x, self._table(checked_positions(positions, x), x.dtype))
 
     def _table(self, positions: Tensor, dtype: torch.dtype) -> _Table:
         # In float32, an angle at position 100,000 would be off by up to 0.004.
         wide = torch.float32 if positions.device.type in _WITHOUT_FLOAT64 else torch.float64
         angles = positions[:, None, :, None] * self._signed_frequencies(positions, wide)
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        cos, sin = angles.cos(), angles.sin()
+        if self._scaling is not None and (gain := self._scaling.attention_factor) != 1:
+            cos, sin = cos * gain, sin * gain
+        cos, sin = cos.to(dtype), sin.to(dtype)
         if not torch.compiler.is_compiling():
             return cos, sin
         # This view makes inductor store the table. It would otherwise redo the float64 cosines for every head.
@@ -65,10 +93,15 @@ class RotaryEmbedding(nn.Module):
         """(dim,): each feature's angle per position, negative for the first of a pair."""
         if not torch.compiler.is_compiling() and type(positions) is Tensor and type(self.base) is float:
             is_standard = getattr(self.frequencies, "__func__", None) is _STANDARD_FREQUENCIES
-            if is_standard and (kept := _constant(self.dim, self.base, self.interleaved, positions, dtype)) is not None:
+            if is_standard and (kept := _constant(self, positions, dtype)) is not None:
                 return kept
-        frequencies = self.frequencies(positions.device, dtype)
+        frequencies = self._with_scaling("frequencies", positions.device, dtype)
         return torch.stack([-frequencies, frequencies], -1 if self.interleaved else -2).flatten(-2)
+
+    def _with_scaling(self, method: str, *arguments: Any) -> Tensor:
+        run = partial(self if method == "forward" else self.frequencies, *arguments)
+        is_at_risk = self._scaling is not None and is_overridden(self, RotaryEmbedding, method)
+        return reaching(self, method, "scaling", run) if is_at_risk else run()
 
     def _turned(self, x: Tensor, table: _Table) -> Tensor:
         if x.shape[3] > self.dim:
@@ -77,7 +110,9 @@ class RotaryEmbedding(nn.Module):
         return (x * table[0]).addcmul_(pairs.flatten(3), table[1])
 
     def extra_repr(self) -> str:
-        return f"{self.dim}, base={self.base}, interleaved={self.interleaved}"
+        return f"{self.dim}, base={self.base}, interleaved={self.interleaved}" + (
+            "" if self._scaling is None else f", scaling={self._scaling.kind!r}"
+        )
 
 
 _STANDARD_FREQUENCIES = RotaryEmbedding.frequencies
@@ -85,14 +120,16 @@ _constants: dict[tuple, Tensor] = {}
 _MOST_CONSTANTS = 64  # none is ever dropped, since a CUDA graph may read it
 
 
-def _constant(dim: int, base: float, interleaved: bool, like: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """The standard signed frequencies, which depend on these arguments alone; None where they cannot be kept."""
-    key = dim, base, interleaved, like.device, dtype
+def _constant(rotary: RotaryEmbedding, like: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The standard signed frequencies, which depend on its settings alone; None where they cannot be kept."""
+    dim, base, interleaved, scaling = rotary.dim, rotary.base, rotary.interleaved, rotary._scaling
+    key = dim, base, interleaved, scaling, like.device, dtype
     if (kept := _constants.get(key)) is not None:
         return kept
     if len(_constants) >= _MOST_CONSTANTS or is_capturing(like) or torch.jit.is_tracing():
         return None
     rates = [base ** (feature / -dim) for feature in range(0, dim, 2)]
+    rates = rates if scaling is None else [scaling.applied(rate, pair) for pair, rate in enumerate(rates)]
     signed = [sign * r for r in rates for sign in (-1, 1)] if interleaved else [-r for r in rates] + rates
     with outside_inference_mode():
         made = torch.tensor(signed, dtype=dtype, device=like.device)  # a blocking copy, so ready for every stream
@@ -101,7 +138,7 @@ def _constant(dim: int, base: float, interleaved: bool, like: Tensor, dtype: tor
     return _constants.setdefault(key, made)
 
 
-def _checked_positions(positions: Tensor, x: Tensor) -> Tensor:
+def checked_positions(positions: Tensor, x: Tensor) -> Tensor:
     if not isinstance(positions, Tensor) or positions.dtype in (torch.bool, torch.float16, torch.bfloat16):
         raise TypeError(f"positions must be an integer, float32 or float64 tensor, got {describe(positions)}")
     rows = positions[None] if positions.dim() == 1 else positions
@@ -116,7 +153,7 @@ def _checked_positions(positions: Tensor, x: Tensor) -> Tensor:
 def turned(rotary: RotaryEmbedding, heads: list[Tensor], positions: Tensor, tables: dict[Any, Any]) -> list[Tensor]:
     """`rotary(x, positions)` for each of `heads`. Calls with the same (B or 1, T) positions can share `tables`."""
     if has_call_hooks(rotary) or is_overridden(rotary, RotaryEmbedding, "forward"):
-        return [rotary(x, positions.clone()) for x in heads]  # which may write to them
+        return [rotary._with_scaling("forward", x, positions.clone()) for x in heads]  # which may write to them
     results = []
     for x in heads:
         key = rotary, x.dtype, torch.is_grad_enabled()  # the frequencies may be learned

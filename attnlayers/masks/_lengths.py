@@ -111,6 +111,13 @@ class Packed(Mask):
         ahead = key_bounds - query_bounds
         return ahead[last] if offset is None else ahead[first] + placed(offset, extent)
 
+    def _first_keys(self, tokens: Tensor, *, are_keys: bool) -> Tensor:
+        """For these indices of keys or of queries, the key at which each one's sequence starts."""
+        extent, of_keys = Extent(None, None, 0, 0, tokens.device), self.key_cu_seqlens
+        keys = to_device(self.cu_seqlens if of_keys is None else of_keys, extent)
+        own = keys if are_keys or of_keys is None else to_device(self.cu_seqlens, extent)
+        return keys[(torch.searchsorted(own.contiguous(), tokens.contiguous(), right=True) - 1).clamp(min=0)]
+
     def _check_beside(self, parts: list[Mask], extent: Extent) -> None:
         if self.key_cu_seqlens is not None and any(isinstance(m, Positional) for p in parts for m in p._leaves()):
             self._warn_if_apart(extent)

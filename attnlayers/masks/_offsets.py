@@ -35,17 +35,17 @@ def term_offset(mask: Mask | Tensor | None, extent: Extent, offset: int | Tensor
             leaf._warn_if_apart(extent)
     offsets = [leaf.offset for leaf in leaves if isinstance(leaf, Positional)]
     given = [other for other in offsets if other is not None]
-    if given and offset is not None and not any(_is_same(offset, other) for other in given):
+    if given and offset is not None and not any(is_same(offset, other) for other in given):
         raise ValueError(f"a position term's offset, {offset!r}, conflicts with that of the mask {mask!r}")
     if given and offset is None:
         offset, frame = given[0], _frame(mask)
         default = None if frame is not None else extent.k_len - extent.q_len
-        if isinstance(frame, CacheSlots) or not all(_is_same(offset, default if o is None else o) for o in offsets):
+        if isinstance(frame, CacheSlots) or not all(is_same(offset, default if o is None else o) for o in offsets):
             raise ValueError(f"the offsets in the mask {mask!r} conflict, so give the position term its own offset")
     return query_offset(mask, extent, offset)
 
 
-def _is_same(first: int | Tensor, second: int | Tensor | None) -> bool:
+def is_same(first: int | Tensor, second: int | Tensor | None) -> bool:
     """As far as the host can tell."""
     if not isinstance(first, Tensor) and not isinstance(second, Tensor):
         return second is not None and first == second

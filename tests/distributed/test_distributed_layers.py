@@ -44,6 +44,7 @@ from attnlayers.distributed import TensorParallel, set_context_parallel, shard_s
 
 BATCH, LENGTH, WIDTH, HEADS = 4, 16, 24, 4
 LLAMA = {"activation": "silu", "gated": True, "norm": "rms", "norm_first": True, "bias": False, "qk_norm": True}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def llama(num_layers=2, **options):
@@ -112,6 +113,18 @@ CASES = {
         [tokens(8, 1), tokens(24, 1)],
         {"mask": Packed([0, 3, 8], [0, 15, 22], restart=True) & Causal()},
     ),
+    "options": lambda: (
+        llama(
+            num_kv_heads=1,
+            scale=0.4,
+            softcap=2.0,
+            sinks=True,
+            value_head_dim=8,
+            rotary=RotaryEmbedding(16, scaling=YARN),
+        ),
+        [tokens()],
+        {"mask": [Window(3, 0), None]},
+    ),
     "conformer": lambda: (conformer(), [tokens()], {"mask": Window(6, 3)}),
 }
 
@@ -178,6 +191,16 @@ def test_context_parallel(mesh, name):
     case = Case(name)
     set_context_parallel(case.model, mesh)
     case.check(case.model, lambda x: shard_sequence(x, mesh), mesh)
+
+
+@on_every_rank(sizes=[2])
+def test_positions_are_shared_out_like_the_tokens(mesh):
+    model, x, positions = llama().double(), tokens().double(), torch.randint(99, (BATCH, LENGTH))
+    exact = {"out": model(x, positions=positions)}
+    assert_close({"out": split(copy.deepcopy(model), mesh)(x, positions=positions)}, exact)
+    set_context_parallel(model, mesh)
+    share = model(shard_sequence(x, mesh), positions=shard_sequence(positions, mesh))
+    assert_close({"out": unshard_sequence(share, mesh)}, exact)
 
 
 @pytest.mark.parametrize("name", CASES)

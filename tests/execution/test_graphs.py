@@ -146,6 +146,17 @@ def test_cached_steps_are_replayed_and_equal_the_full_pass(name, rolling):
 
 
 @on_gpu
+def test_cached_steps_with_positions_and_a_mask_for_each_block_are_replayed():
+    stock, model = twins(CASES["rotary"].build, "cuda")
+    x, positions = torch.randn(2, 6, WIDTH, device="cuda"), torch.randint(99, (2, 6), device="cuda")
+    masks, cache = [al.Window(2, 0), al.Causal()], al.KVCache(6)
+    with torch.no_grad():
+        steps = [model(x[:, [t]], mask=masks, cache=cache, positions=positions[:, [t]]) for t in range(6)]
+        assert_close(torch.cat(steps, 1), stock(x, mask=masks, positions=positions), "cuda")
+    assert replays(model) == 4
+
+
+@on_gpu
 def test_lengths_on_the_host_cost_no_wait():
     model = twins(ENCODER.build, "cuda")[1]
     x, mask = torch.randn(3, 400, WIDTH, device="cuda"), al.Padding([400, 20, 30])

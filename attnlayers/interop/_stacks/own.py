@@ -38,16 +38,31 @@ class OwnStack(Stack):
         if call.get("attn_bias") is not None or call.get("memory_bias") is not None:
             return "it has a bias"
         cache, x, mask = call.get("cache"), call.get("x"), call.get("mask")
+        has_positions = call.get("positions") is not None
         if cache is None:
-            return None
-        if not isinstance(cache, KVCache) or not isinstance(x, Tensor) or x.dim() != 3:
+            return (
+                "it has positions, or a mask for each block"
+                if has_positions or isinstance(mask, (list, tuple))
+                else None
+            )
+        if (
+            not isinstance(cache, KVCache)
+            or not isinstance(x, Tensor)
+            or x.dim() != 3
+            or (has_positions and not isinstance(call["positions"], Tensor))
+        ):
             return "its arguments are not a cached step's"
         if call.get("memory") is not None or call.get("memory_mask") is not None or not _is_constant(mask):
             return "a cached step is replayed only without a memory, and under a mask that holds no tensor"
         if list(cache._tracks) != [stack] or cache._step is not None:
             return "its cache is new, or serves another module too"
         key = repr(cache), repr(mask), tuple(cache._tracks[stack].addresses())
-        return Step(key, ["x"], x.shape[0] * x.shape[1], functools.partial(cache.replay, tokens=x.shape[1]))
+        return Step(
+            key,
+            ["x", *["positions"] * has_positions],
+            x.shape[0] * x.shape[1],
+            functools.partial(cache.replay, tokens=x.shape[1]),
+        )
 
     def batch(self, stack: Any, call: Call, x: Tensor, arguments: tuple[Any, ...], options: Call) -> Batch | str:
         mask, memory, memory_mask = call.get("mask"), call.get("memory"), call.get("memory_mask")
@@ -73,6 +88,8 @@ def _parts(mask: Any) -> list[Mask]:
 
 
 def _is_constant(mask: Any) -> bool:
+    if isinstance(mask, (list, tuple)):
+        return all(map(_is_constant, mask))
     leaves = [leaf for part in _parts(mask) for leaf in part._leaves()]
     return all(isinstance(leaf, Positional) and not leaf._tensors() for leaf in leaves)
 
