@@ -8,6 +8,7 @@ from reference import Definitions, error, error_bound, exact_attention, leaves
 
 import attnlayers
 from attnlayers import attention
+from attnlayers.diagnostics._measure import peak_bytes
 
 HEAD_DIM = 16
 
@@ -125,3 +126,13 @@ class Call:
         if name[1] not in ("table", "keys", "slopes") or q_len + k_len <= 40:
             return 1
         return (batch * heads * q_len) ** 0.5 * (max(1, k_len / 20) if name[1] == "slopes" else 1) / 4 + 1
+
+
+def peak_requested(run, device):
+    """The GPU's allocator may hand out a block up to 1 MiB too large, depending on what earlier tests left in it."""
+    if device == "cpu":
+        return peak_bytes(run, [])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    run()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

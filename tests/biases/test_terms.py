@@ -10,11 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_checks import route, take_blocks  # noqa: F401
 from reference import Definitions, error
-from term_cases import HEAD_DIM, Call, cases, term_parts
+from term_cases import HEAD_DIM, Call, cases, peak_requested, term_parts
 
 import attnlayers
 from attnlayers import ALiBi, Causal, DistanceBias, Padding, RelativeKeys, Window, attention, explain
-from attnlayers.diagnostics._measure import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:the queries and the keys are packed apart")
 
@@ -145,7 +144,7 @@ def test_memory_is_linear(device):
             return torch.autograd.grad(attention(query, query, query, bias=bias).sum(), (query, keys))
 
         step()
-        return peak_bytes(step, [] if device == "cpu" else [query.device])
+        return peak_requested(step, device)
 
     length = 1024 if device == "cpu" else 4096
     assert peak(2 * length) < 2.1 * peak(length)

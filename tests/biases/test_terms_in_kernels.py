@@ -11,11 +11,10 @@ from contract import needs_cuda, random_inputs, results, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import error
-from term_cases import Call, agree_on_an_offset, term_parts
+from term_cases import Call, agree_on_an_offset, peak_requested, term_parts
 from torch import bfloat16, float16, float32
 
 from attnlayers import ALiBi, Causal, DistanceBias, Global, Packed, Padding, RelativeKeys, Window, attention, explain
-from attnlayers.diagnostics._measure import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:the queries and the keys are packed apart")
 BACKENDS = {"cpu": ["block_sparse"], "cuda": ["cutlass", "cutlass_mma"]}
@@ -121,7 +120,7 @@ def test_the_kernels_take_the_term_as_it_is_in_linear_memory(device, kind):
             return torch.autograd.grad(attention(query, query, query, **options).sum(), [query, *tensors])
 
         step()
-        return peak_bytes(step, [] if device == "cpu" else [query.device])
+        return peak_requested(step, device)
 
     assert peak(8192) < 2.1 * peak(4096)
 
