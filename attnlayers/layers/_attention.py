@@ -165,9 +165,8 @@ class MultiHeadAttention(Switchable):
         """Turns the (B, T, width) inputs into (B, heads, T, head_dim). Override it to transform the heads."""
         self._check_inputs(query, key, value)
         query, key, value = self._query_heads(query), self._split(self.k_proj(key)), self.v_proj(value)
-        value = torch.unflatten(value, 2, (-1, self._given_options.get("value_head_dim", self.head_dim))).transpose(
-            1, 2
-        )
+        value_dim = self._given_options.get("value_head_dim", self.head_dim)
+        value = torch.unflatten(value, 2, (-1, value_dim)).transpose(1, 2)
         return query, _normalised(self.k_norm, key) if self.qk_norm else key, value
 
     def attend(
