@@ -248,7 +248,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its own parameters and buffers. The public generators are ten times too slow to run in every call."""
+    """Its own parameters and buffers. Every call reads them, so it spares the public generators."""
     return module._parameters, module._buffers
 
 

@@ -161,6 +161,17 @@ def test_a_call_that_cannot_be_packed_runs_as_before(options, reason):
     assert reason in describe(model)
 
 
+@pytest.mark.parametrize("name", ["conformer", "nemo", "parakeet"])
+def test_a_sync_batch_norm_is_packed_only_in_eval_mode(name):
+    case = CASES[name]
+    stock, model = twins(lambda: nn.SyncBatchNorm.convert_sync_batchnorm(case.build()))
+    batch = batch_of(case, [9, 4])
+    for training in (False, True):
+        assert_close(*(real_part(case, each.train(training), *batch) for each in (model, stock)))
+        assert ("a SyncBatchNorm in it is training" in describe(model)) == training
+        assert ("ran as before" in describe(model)) == training
+
+
 def test_a_backend_that_skips_nothing_is_not_given_a_long_row():
     model = optimize(al.TransformerEncoder(1, 8, 1, 8, backend="sdpa"))
     model(torch.randn(60, 20, 8), mask=al.Padding([19] * 60))

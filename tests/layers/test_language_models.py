@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from converting import randomised
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,12 +39,6 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "rope_theta": 15e4, "factor": 32.0, CONTEXT: 4096}
 OPTIONS = {"scale": 0.7, "softcap": 1.5, "sinks": True, "value_head_dim": 6}
 SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 8}
-
-
-def randomised(module):
-    for parameter in module.double().parameters():
-        parameter.data.normal_(0, 0.3)
-    return module
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,8 @@ class Stack(Adapter):
             hooks = [hook for hook in hooks if not _is_fsdps(type(getattr(hook, "__self__", None)))]
         if any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks):
             return f"a {name} in it has a hook, which must see the padded batch"
+        if isinstance(module, nn.SyncBatchNorm) and module.training:
+            return "a SyncBatchNorm in it is training"
         return self.setting_refusal(module)
 
 

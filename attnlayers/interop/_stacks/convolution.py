@@ -37,13 +37,13 @@ class PackedConvolution(Converted):
         return _pointwise(self.pointwise_conv2, self.activation(normalised[None]))
 
     def _refusal(self) -> str | None:
-        (norm, behind, ahead), conv = self._norm_and_reach(), self.depthwise_conv
+        (_, behind, ahead), conv = self._norm_and_reach(), self.depthwise_conv
         convs = self.pointwise_conv1, conv, self.pointwise_conv2
         found = [(c.kernel_size[0], c.groups, c.stride[0], c.dilation[0], c.padding_mode) for c in convs]
         pointwise = 1, 1, 1, 1, "zeros"
         if found != [pointwise, (behind + 1 + ahead, conv.in_channels, 1, 1, "zeros"), pointwise]:
             return "its convolutions are not the library's usual ones"
-        return "a SyncBatchNorm in it is training" if isinstance(norm, nn.SyncBatchNorm) and norm.training else None
+        return None
 
 
 def convolutions_in(modules: Sequence[nn.Module]) -> Convolutions:

@@ -25,11 +25,6 @@ class OwnStack(Stack):
         r"|torch\.nn\.modules\.batchnorm\.SyncBatchNorm"
     )
 
-    def setting_refusal(self, module: Any) -> str | None:
-        if isinstance(module, nn.SyncBatchNorm) and module.training:
-            return "a SyncBatchNorm in it is training"
-        return None
-
     def convolutions(self, modules: Sequence[nn.Module]) -> Convolutions:
         reach = max((max(m.behind, m.ahead) for m in modules if isinstance(m, Convolution)), default=0)
         return Convolutions(reach, reach)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ...execution._adapter import Batch, Call, Sequences
 from ...layers._fused import activated, norm_of_sum
 from ...masks._lowered import LoweredMask
+from ...masks._modes import is_capturing
 from ...masks._packed_batch import PackedBatch
 from .._family import Converted, adopt
 from .base import Stack
@@ -47,7 +48,7 @@ class TorchEncoder(Stack):
             return "its src_key_padding_mask is not a constant beside src"
         if hidden.is_floating_point():
             added, hidden = hidden, hidden <= torch.finfo(hidden.dtype).min
-            if (x.is_cuda and torch.cuda.is_current_stream_capturing()) or not (hidden | (added == 0)).all():
+            if is_capturing(x) or not (hidden | (added == 0)).all():
                 return "its src_key_padding_mask adds to the scores"
         return Batch(Sequences(x, mask._replace(dense=~hidden[:, None, None])))
 
