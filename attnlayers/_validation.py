@@ -65,7 +65,12 @@ def lowered_bias(bias: AnyBias, call: AttentionCall, mask: Mask | Tensor | None,
     return lower_bias(bias, Site(extent, call.query, call.scale, mask))
 
 
-def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def check_pools(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """`key` and `value` have pages in place of samples."""
+    _check_heads(query, key, value, are_pools=True)
+
+
+def _check_heads(query: Tensor, key: Tensor, value: Tensor, are_pools: bool = False) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
             raise TypeError(f"{name} must be a float16, bfloat16, float32 or float64 tensor, got {describe(tensor)}")
@@ -73,11 +78,17 @@ def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
             raise TypeError(f"{name} must be a plain strided tensor; for ragged batches use Padding or Packed")
         if tensor.dim() != 4:
             raise ValueError(f"{name} must be 4-D (batch, heads, length, head dim), got shape {tuple(tensor.shape)}")
+    if not are_pools and key.shape[0] != query.shape[0]:
+        raise ValueError(f"key must have the query's batch size, {query.shape[0]}, got shape {tuple(key.shape)}")
     _check_shapes(query.shape, key.shape, value.shape)
     device = query.device
     if key.device != device or value.device != device:
         raise ValueError(f"query, key and value must be on one device, got {device}, {key.device} and {value.device}")
-    if is_autocast_on(device.type):
+
+
+def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    _check_heads(query, key, value)
+    if is_autocast_on(query.device.type):
         query, key, value = as_autocast_input(query), as_autocast_input(key), as_autocast_input(value)
     if key.dtype != query.dtype or value.dtype != query.dtype:
         raise TypeError(f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and {value.dtype}")
@@ -85,8 +96,6 @@ def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
 
 
 def _check_shapes(query: torch.Size, key: torch.Size, value: torch.Size) -> None:
-    if key[0] != query[0]:
-        raise ValueError(f"key must have the query's batch size, {query[0]}, got shape {tuple(key)}")
     if key[3] != query[3]:
         raise ValueError(f"key must have the query's head dim, {query[3]}, got shape {tuple(key)}")
     if value[0] != key[0] or value[1] != key[1] or value[2] != key[2]:

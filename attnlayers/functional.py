@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ._autocast import without_autocast
 from ._checks import describe
+from ._pages import Arguments, attend_in_place, checked_pages, plan_in_place
 from ._validation import checked_call, lowered_bias, lowered_mask
 from .backends import _naive, _redraw, _registry
 from .backends._dense_terms import with_dense_bias
 from .backends._plans import CACHE, keep
 from .backends._position_terms import attend_after_rewrite, first_plain_call, natively
 from .backends._spec import signature_of
+from .backends._stored import Stored
 from .biases._base import Bias, Lowered
 from .masks import Mask
 
@@ -35,6 +37,8 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: Literal[False] = False,
     backend: str = "auto",
+    page_table: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
 ) -> Tensor: ...
 
 
@@ -52,6 +56,8 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: Literal[True],
     backend: str = "auto",
+    page_table: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -68,6 +74,8 @@ def attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    page_table: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor | None]:
     """softmax(softcap · tanh(scale · q·k / softcap) + bias) · v, over the keys that `mask` leaves visible.
 
@@ -84,10 +92,19 @@ def attention(
         sinks: (H,), one more logit per head in the softmax's denominator.
         return_lse: also return the (B, H, Tq) log-sum-exp of the scores and the sink.
         backend: "auto", or a backend that must run the call or raise `UnsupportedError`.
+        page_table: (B, n), each sample's pages in order. `key` and `value` are then pools, (pages, Hkv, page size, D),
+            and Tk is n × page size. Under `Packed(restart=True)` it has a row for each sequence.
+        key_lengths: (B,), how many keys each row of `page_table` holds. `offset=None` is then that less Tq.
 
     Returns:
         The (B, H, Tq, Dv) output, 0 in rows that see no key; or `(out, lse)`.
     """
+    if page_table is not None or key_lengths is not None or type(key) is Stored:
+        stored, mask = checked_pages(query, key, value, mask, bias, page_table, key_lengths)
+        arguments = Arguments(query, stored, mask, bias, sinks, backend, scale, dropout_p, softcap, return_lse)
+        if (result := attend_in_place(arguments)) is not None:
+            return result
+        key, value = stored.gathered(query.dtype)
     lowered = lowered_mask(mask, query, key, value)
     tensors: tuple[Any, ...] = (query, key, value, bias, sinks, *lowered.tensors())
     options: tuple[Any, ...] = (backend, scale, dropout_p, softcap, return_lse)
@@ -213,11 +230,19 @@ def explain(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    page_table: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
 ) -> Explanation:
     """Tells which backend and kernel `attention` would run on these arguments, and why not the others."""
+    in_place, gathering = None, ""
+    if page_table is not None or key_lengths is not None:
+        stored, mask = checked_pages(query, key, value, mask, bias, page_table, key_lengths)
+        arguments = Arguments(query, stored, mask, bias, sinks, backend, scale, dropout_p, softcap, return_lse)
+        in_place, (key, value) = plan_in_place(arguments), stored.gathered(query.dtype)
+        gathering = "" if in_place else ", after a rewrite with the pages gathered"
     call = checked_call(query, key, value, mask, None, scale, dropout_p, softcap, sinks, return_lse)
     lowered = lowered_bias(bias, call, mask)
-    native = natively(backend, call, lowered)
+    native = in_place or natively(backend, call, lowered)
     call, rewrite = first_plain_call(call, lowered, mask)
     reasons, name, plan = _registry.reasons_against(call), None, None
     if native is not None:
@@ -230,4 +255,5 @@ def explain(
     reasons = {other: why or [passed_over] for other, why in reasons.items() if other != name}
     if plan is None:
         return Explanation(None, None, reasons)
-    return Explanation(name, "none, the call is empty" if call._is_empty else plan.kernel(call) + rewrite, reasons)
+    kernel = "none, the call is empty" if call._is_empty else plan.kernel(call) + rewrite + gathering
+    return Explanation(name, kernel, reasons)

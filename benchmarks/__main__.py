@@ -18,6 +18,7 @@ from . import (
     first_call,
     generations,
     int8,
+    language_models,
     layer_grid,
     long_speech,
     models,
@@ -62,6 +63,7 @@ def _sections(device: str, backend: str | None = None, brief: bool = False) -> d
         "int8": Section("cuda", int8.measure, int8.text),
         "models": Section("cuda", models.measure, models.text),
         "encoders": Section("cuda", encoders.measure, encoders.text),
+        "language-models": Section("cuda", language_models.measure, language_models.text),
         "sparse": Section(device, sparse.sweep, sparse_report.text, sparse_report.plot),
     }
 

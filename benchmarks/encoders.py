@@ -74,6 +74,14 @@ def torch_nn(layers: int = 6, width: int = 768, scale: float = 1, compiled: bool
     def run_ours(model: nn.Module, x: Tensor, real: Tensor) -> Tensor:
         return model(x, mask=attnlayers.Padding(real.sum(1)))
 
+    def run_slowly(model: nn.Module, x: Tensor, real: Tensor) -> Tensor:
+        """The compiler cannot enter torch's fast path."""
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            return run(model, x, real)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(True)
+
     cases = (1, 125, False, 3), (8, 250, False, 3), (8, 250, True, 4), (32, 1500, False, 1.4), (32, 1500, True, 2)
     for size, longest, trains, target in cases:
         rivals = [
@@ -81,6 +89,10 @@ def torch_nn(layers: int = 6, width: int = 768, scale: float = 1, compiled: bool
             Rival("our stack, optimised", own_stack, target, run_ours),
         ]
         rivals += [Rival("stock, compiled", partial(torch.compile, dynamic=True), None)] * compiled
+        if compiled and not trains:
+            rivals.append(
+                Rival("stock, compiled without its fast path", partial(torch.compile, dynamic=True), None, run_slowly)
+            )
         batches = batches_of(size, round(longest * scale), _features(width, torch.bfloat16))
         yield Contest(f"torch.nn, {size} × {longest}{', training' * trains}", stock, run, batches, rivals, trains)
 
@@ -178,14 +190,23 @@ def _error(contest: Contest, run: Run, model: nn.Module, exact: Tensor) -> float
 
 
 def _warmed(cycle: Callable[[], float], cycles: int) -> tuple[float, int]:
-    """The seconds that the first cycles take, and the most memory that they reserve."""
+    """The seconds that the first cycles take, and the most memory that they or a later one add."""
     gc.collect()
     if DEVICE == "cpu":
         return sum(cycle() for _ in range(cycles)), 0
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    return sum(cycle() for _ in range(cycles)), torch.cuda.max_memory_reserved() - before
+    tensors, pools = torch.cuda.memory_allocated(), _free_in_graph_pools()
+    seconds, early = sum(cycle() for _ in range(cycles)), torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    cycle()
+    return seconds, max(early, torch.cuda.max_memory_allocated() + _free_in_graph_pools() - pools) - tensors
+
+
+def _free_in_graph_pools() -> int:
+    """Replays use it, though torch counts it as no tensor's."""
+    segments = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
 
 
 def measure_contest(contest: Contest, rounds: int = 2) -> Iterator[dict[str, Any]]:
@@ -194,6 +215,7 @@ def measure_contest(contest: Contest, rounds: int = 2) -> Iterator[dict[str, Any
     stock_cycle = cycle_of(contest, contest.run, stock)
     _, stock_peak = _warmed(stock_cycle, 1)
     for rival in contest.rivals:
+        torch.compiler.reset()  # else a compiled rival would inherit what another has given up on
         model, run = rival.make(copy.deepcopy(stock)), rival.run or contest.run
         cycle = cycle_of(contest, run, model)
         warm_up, peak = _warmed(cycle, 2)

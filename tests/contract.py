@@ -39,7 +39,7 @@ def expected_refusals(backend, arguments, compile_budget=1):
         },
         "cutlass": {
             "float64": query.dtype == torch.float64,
-            "256": max(query.shape[3], value.shape[3]) > 256,
+            "head dim": max(query.shape[3], value.shape[3]) > (256 if query.dtype == torch.float32 else 576),
         },
     }
     refused["cutlass_mma"] = refused["cutlass"]

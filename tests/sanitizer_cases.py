@@ -1,6 +1,7 @@
 """Ragged, empty and out-of-range calls of every kernel, to run under compute-sanitizer. See docs/development.md."""
 
 import itertools
+from unittest import mock
 
 import torch
 
@@ -11,12 +12,16 @@ from attnlayers import (
     DistanceBias,
     Global,
     Int8Linear,
+    KVCache,
+    MultiHeadAttention,
     Packed,
     Padding,
     RelativeKeys,
+    RotaryEmbedding,
     Window,
     attention,
 )
+from attnlayers.kernels.cuda.attention import backward
 from attnlayers.kernels.cuda.norm.launch import norm_of_sum
 
 
@@ -24,8 +29,8 @@ def on_gpu(values):
     return torch.tensor(values).cuda()
 
 
-def run(backend, dtype, batch, q_len, k_len, head_dim=60, bias_shape=None, level=0, **options):
-    shapes = [(batch, 2, q_len, head_dim), (batch, 1, k_len, head_dim), (batch, 1, k_len, head_dim)]
+def run(backend, dtype, batch, q_len, k_len, head_dim=60, bias_shape=None, level=0, value_dim=None, **options):
+    shapes = [(batch, 2, q_len, head_dim), (batch, 1, k_len, head_dim), (batch, 1, k_len, value_dim or head_dim)]
     leaves = [torch.randn(shape).to("cuda", dtype).requires_grad_() for shape in [*shapes, bias_shape or (1,)]]
     bias = leaves[3] + level if bias_shape else None
     out, lse = attention(*leaves[:3], bias=bias, return_lse=True, backend=backend, **options)
@@ -46,6 +51,26 @@ def run_term(backend, dtype, kind, q_len, k_len, head_dim=60, offset=None, **opt
     assert all(
         tensor.isfinite().all() for tensor in (out, *torch.autograd.grad(out, (query, key, table), out.detach()))
     )
+
+
+def run_pages(backend, dtype, q_len, page_size, head_dim=64, latent=False):
+    pool = torch.randn(5, 2, page_size, head_dim).to("cuda", dtype)
+    table = (
+        torch.randint(-3, 9, (3, -(-1100 // page_size)), dtype=torch.int32).cuda() * on_gpu([[1], [10**8], [1]]).int()
+    )
+    pages = {"page_table": table, "key_lengths": on_gpu([10**12, 37, -5])}
+    query = torch.randn(3, 4, q_len, head_dim).to("cuda", dtype)
+    out = attention(query, pool, pool[..., :512] if latent else pool.clone(), **pages, mask=Causal(), backend=backend)
+    assert out.isfinite().all()
+
+
+@torch.no_grad()
+def run_cache(**options):
+    layer = MultiHeadAttention(96, 2, num_kv_heads=1, rotary=RotaryEmbedding(24)).cuda().bfloat16()
+    cache, x, mask = KVCache(1030, **options), torch.randn(3, 45, 96).cuda().bfloat16(), Window(1000, 0)
+    layer(x, mask=mask & Padding(on_gpu([45, 0, 17]), side="left"), cache=cache)
+    assert layer(x[:, :1], mask=mask, cache=cache).isfinite().all()
+    assert layer(x[:2, :9], mask=mask, cache=cache.select([2, 0])).isfinite().all()
 
 
 def run_int8(dtype, tokens, width, features, outliers):
@@ -91,6 +116,18 @@ def main():
     run(*families[0], 1, 971, 9001, head_dim=20)  # and with split keys
     for family, bias_shape in itertools.product(families[:2], [(1, 1, 43, 131), (2, 1, 1, 131)]):
         run(*family, 2, 43, 131, head_dim=250, bias_shape=bias_shape)
+    for family in families:
+        for q_len, page_size in ((1, 16), (70, 16), (131, 256)):
+            run_pages(*family, q_len, page_size)
+    with mock.patch.object(backward, "_bundle", lambda *_: 2):  # as in a large call
+        for family, dims in itertools.product(families[:2], [(60, 60), (190, 128), (510, 510)]):
+            run(*family, 2, 131, 197, dims[0], value_dim=dims[1], mask=Causal())
+    run_pages(*families[0], 3, 16, 576, latent=True)
+    run(*families[0], 3, 7, 1301, bias_shape=(3, 2, 1, 1301), mask=Padding(on_gpu([1301, 0, 3])))
+    for options, dtype in itertools.product(
+        [{}, {"rolling": True}, {"num_pages": 9, "page_size": 16}], [None, torch.int8]
+    ):
+        run_cache(**options, dtype=dtype)
     for dtype, tokens in itertools.product((torch.float16, torch.float32), (0, 1, 13, 31, 67)):
         run_int8(dtype, tokens, 272, 72, "token")
         run_int8(dtype, tokens, 50, 7, "column")

@@ -40,7 +40,7 @@ MODULES = {
 # Each part imports only from those after it.
 PARTS = [
     *("__main__", "_compat", "diagnostics", "interop", "execution", "distributed", "quantization", "layers", "cache"),
-    *("functional", "_validation", "backends", "biases", "masks", "kernels"),
+    *("functional", "_pages", "_validation", "backends", "biases", "masks", "kernels"),
     *("_lossless", "_replay", "_recompute", "_autocast", "_checks", "_torch_private"),
 ]
 

@@ -12,6 +12,7 @@ from ..kernels.broadcasts import unexpanded
 from ..kernels.operands import NO_TERM, Operands
 from ..kernels.scoring import Scoring
 from ..masks._lowered import LoweredMask, Span
+from ._stored import Stored
 
 
 class UnsupportedError(RuntimeError):
@@ -36,6 +37,7 @@ class AttentionCall:
     return_lse: bool
     _mask: LoweredMask = field(repr=False)
     _term: Term | None = field(default=None, repr=False)  # only for a backend that takes it natively
+    _stored: Stored | None = field(default=None, repr=False)  # likewise; `key` and `value` then have only its shapes
 
     @property
     def requires_grad(self) -> bool:
@@ -65,7 +67,7 @@ class AttentionCall:
         return query, key, value
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name, value in ({"_term": None} | state[1]).items():  # for pickles that lack it
+        for name, value in ({"_term": None, "_stored": None} | state[1]).items():  # for pickles that lack it
             setattr(self, name, value)
 
     def _inputs(self) -> tuple[Tensor | None, ...]:
@@ -101,6 +103,8 @@ class AttentionCall:
         term_scalars = NO_TERM
         if (term := self._term) is not None:
             tensors, term_scalars = term.after(tensors), (term.kind, term.center, term.scale)
+        if self._stored is not None:
+            tensors = self._stored.among(tensors)
         return Operands.of(tensors, (rows, columns, lowest, highest, self.dropout_p, *term_scalars, self._scoring))
 
     def _operands_by_row(self) -> Operands:

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from .._torch_private import constant_when_compiled
-from ..kernels.cuda.attention import passes
+from ..kernels.cuda.attention import decode, passes
 from ..kernels.cuda.attention.families import FAMILIES, MMA, family_for
 from ..kernels.cuda.attention.family import Family
 from ..kernels.cuda.attention.geometry import MAX_LENGTH
-from ..kernels.cuda.attention.variants import MAX_HEAD_DIM, MAX_VECTOR_TERM_DIM
+from ..kernels.cuda.attention.variants import MAX_HEAD_DIM, MAX_VECTOR_TERM_DIM, NARROW_DIM
 from ..kernels.cuda.jit.toolchain import ToolchainError, architecture_of, check_compiles_for
-from ..kernels.operands import TERM, VECTORS, BackwardPass, ForwardPass, Operands, Results, Upstream
+from ..kernels.operands import PAGE_PIECE, TERM, VECTORS, BackwardPass, ForwardPass, Operands, Results, Upstream
 from ._base import AttentionCall
 from ._kernels import KernelPlan, Kernels, SizedPlan
 from ._plans import Plan
 from ._spec import Spec
+from ._stored import Stored
 
 
 def _card_problem(index: int | None) -> str | None:
@@ -58,7 +59,7 @@ def warn_if_not_installed(index: int) -> None:
 
 
 class Cutlass(Kernels):
-    native = ("return_lse", "softcap", "sinks", "dropout_p", "bias", "scalar_term", "vector_term")
+    native = ("return_lse", "softcap", "sinks", "dropout_p", "bias", "scalar_term", "vector_term", "stored_keys")
     keeps_output = True
 
     def __init__(self, name: str, families: Sequence[Family]) -> None:
@@ -75,8 +76,12 @@ class Cutlass(Kernels):
         reasons = self.unavailable(spec.device)
         if spec.dtype == torch.float64:
             reasons.append("dtype: it takes float16, bfloat16 and float32, got torch.float64")
-        if spec.head_dim > MAX_HEAD_DIM or spec.value_dim > MAX_HEAD_DIM:
-            reasons.append(f"head dim: it takes up to {MAX_HEAD_DIM}, got {spec.head_dim} and {spec.value_dim}")
+        widest = NARROW_DIM if spec.dtype == torch.float32 else MAX_HEAD_DIM
+        if spec.head_dim > widest or spec.value_dim > widest:
+            reasons.append(
+                f"head dim: it takes up to {MAX_HEAD_DIM}, and {NARROW_DIM} in float32; "
+                f"got {spec.head_dim} and {spec.value_dim}"
+            )
         if "vector_term" in spec.features and max(spec.head_dim, spec.value_dim) > MAX_VECTOR_TERM_DIM:
             reasons.append(f"head dim: it computes RelativeKeys up to {MAX_VECTOR_TERM_DIM}")
         return reasons if reasons else _CutlassPlan(self, spec)
@@ -112,7 +117,7 @@ class _CutlassPlan(KernelPlan):
                 return ["bias: a position term's table must have under 2^30 entries of at most 32 bits"]
             if term.kind == VECTORS and abs(term.scale) > 2**30 * (abs(call._scoring.factor) or 1):
                 return ["scale: a position term's is taken in units of the call's, and would overflow"]
-        return []
+        return [] if call._stored is None else _reasons_to_gather(call, call._stored)
 
     def forward_pass(self, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:
         return passes.forward_pass(self._family, like, return_lse, saves)
@@ -122,6 +127,19 @@ class _CutlassPlan(KernelPlan):
 
     def kernel(self, call: AttentionCall) -> str:
         return passes.describe(self._family, self.operands(call), call.requires_grad)
+
+
+def _reasons_to_gather(call: AttentionCall, stored: Stored) -> list[str]:
+    pools, table = (stored.key, stored.value), stored.page_table
+    if call.dropout_p or call.requires_grad or (torch.is_grad_enabled() and any(t.requires_grad for t in pools)):
+        return ["stored keys: it reads them only without gradients and dropout"]
+    if any(pool.shape[3] * pool.element_size() % 16 for pool in pools):
+        return ["stored keys: their rows must be whole pieces of 16 bytes"]
+    if table is not None and table.shape[1] > 1 and stored.key.shape[2] % PAGE_PIECE:
+        return [f"stored keys: the page size must be a multiple of {PAGE_PIECE}"]
+    if stored.key_scale is not None and not decode.can_decode(call._operands()):
+        return ["stored keys: it reads int8 only in decoding"]
+    return []
 
 
 CUTLASS, CUTLASS_MMA = Cutlass("cutlass", FAMILIES), Cutlass("cutlass_mma", [MMA])

@@ -75,7 +75,11 @@ class KernelPlan(Plan):
     def run(self, call: AttentionCall) -> Outputs:
         operands, return_lse = self.operands(call), call.return_lse
         if is_watched() or layouts_of(operands[:TENSORS]) is None:
-            out, lse = torch.ops.attnlayers._attention_v2.default(self.kernels.name, return_lse, *operands.flattened())
+            name, flattened, operators = self.kernels.name, operands.flattened(), torch.ops.attnlayers
+            if call._stored is None:
+                out, lse = operators._attention_v2.default(name, return_lse, *flattened)
+            else:
+                out, lse = operators._attention_stored.default(name, return_lse, *call._stored.extras(), *flattened)
             return out, lse if return_lse else None
         outputs = self.sized(operands, return_lse, call.requires_grad).run(operands[:TENSORS])
         return outputs if return_lse else (outputs, None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.operands import DIFFERENTIABLE, SCHEMA, TENSORS, Operands, Results, Upstream
+from ..kernels.operands import DIFFERENTIABLE, SCHEMA, STORED, TENSORS, Operands, Results, Upstream
 from ._base import UnsupportedError
 from ._kernels import BY_NAME, KernelPlan, gradients_by_operator, restored, save_for_backward
 from ._plans import plan_of
@@ -41,20 +41,23 @@ def _filled(beside: Tensor, tensors: Sequence[Tensor | None]) -> tuple[Tensor, .
     return tuple(beside.new_empty(0) if tensor is None else tensor for tensor in tensors)
 
 
-def _define_forward(operator: str, saves: bool, *tags: torch.Tag) -> Any:
+def _define_forward(operator: str, saves: bool, *tags: torch.Tag, stored: Sequence[str] = ()) -> Any:
+    def operands_of(others: Sequence[Any]) -> Operands:
+        return Operands.unflattened(others[len(extras) :], others[: len(stored)])
+
     def real(name: str, return_lse: bool, *others: Any) -> tuple[Tensor, ...]:
-        operands = Operands.unflattened(others[saves:])
+        operands = operands_of(others)
         return _filled(
             operands.query, _plan(name, operands).sized(operands, return_lse, saves).forward(operands[:TENSORS])[:count]
         )
 
     def fake(name: str, return_lse: bool, *others: Any) -> tuple[Tensor, ...]:
-        operands = Operands.unflattened(others[saves:])
+        operands = operands_of(others)
         out, lse, saved, seed = BY_NAME[name].empty_results(operands)
         return _filled(out, (out, lse if return_lse else None, saved, seed if operands.dropout_p else None)[:count])
 
-    count = 4 if saves else 2
-    return _define(operator, "bool return_lse" + ", Tensor? unique" * saves, count, real, fake, *tags)
+    count, extras = 4 if saves else 2, ["unique"] if saves else stored
+    return _define(operator, ", Tensor? ".join(["bool return_lse", *extras]), count, real, fake, *tags)
 
 
 def _real_backward(name: str, out: Tensor, saved: Tensor, seed: Tensor, *others: Any) -> tuple[Tensor, ...]:
@@ -109,6 +112,7 @@ def _define(operator: str, extras: str, results: int, real: Any, fake: Any, *tag
 
 
 _inference_operator = _define_forward("_attention_infer_v2", False)
+_define_forward("_attention_stored", False, stored=Operands._fields[STORED:TENSORS])
 _training_operator = _define_forward("_attention_train_v2", True, torch.Tag.nondeterministic_seeded)
 _backward_operator = _define(
     "_attention_backward_v2",

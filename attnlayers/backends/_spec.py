@@ -42,6 +42,8 @@ def spec_of(call: AttentionCall) -> Spec:
             features.append("few_keys")
     if call._term is not None:
         features.append("vector_term" if call._term.kind == VECTORS else "scalar_term")
+    if call._stored is not None:
+        features.append("stored_keys")
     if not torch.compiler.is_compiling():
         if are_transforms_active():
             features.append("torch.func")

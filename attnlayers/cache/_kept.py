@@ -1,11 +1,15 @@
 """Tensors that outlive a call. They can be written to in any grad mode, and keep their addresses for CUDA graphs."""
 
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
 from ..masks._modes import outside_inference_mode
 
 Pair = tuple[Tensor, Tensor]
+Pools = tuple[Tensor, ...]  # a layer's keys and values; then, if those are int8, their scales
+Heads = TypeVar("Heads", Pair, Pools)
 
 
 def _empty_like(tensor: Tensor) -> Tensor:
@@ -50,7 +54,9 @@ class Reordering:
     def rows(self, tensor: Tensor) -> Tensor:
         return stored(tensor, tensor.index_select(0, self.index))
 
-    def heads(self, pair: Pair) -> Pair:
-        if self.is_valid is None:
-            return self.rows(pair[0]), self.rows(pair[1])
-        return self.rows(pair[0]), stored(pair[1], pair[1].index_select(0, self.index).where(self.is_valid, torch.nan))
+    def heads(self, heads: Heads) -> Heads:
+        """The last of them takes the NaN: the values, or their scales."""
+        last = heads[-1].index_select(0, self.index)
+        last = stored(heads[-1], last if self.is_valid is None else last.where(self.is_valid, torch.nan))
+        moved: Any = (*[self.rows(tensor) for tensor in heads[:-1]], last)
+        return moved

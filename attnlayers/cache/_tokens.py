@@ -38,12 +38,14 @@ class Tokens:
         if self.first is not None:
             self.added = (self.added - self.first).clamp(min=0)
 
-    def added_at_most(self) -> Tensor | None:
-        """The host's bound on `added`, in a CPU tensor; None if that is `count`."""
+    def added_at_most(self, waits: bool) -> Tensor | None:
+        """The host's bound on `added`, in a CPU tensor; None if that is `count`. If it `waits`, the bound is exact."""
         if not isinstance(self.added, Tensor):
             return None
         if self.added.is_cpu:
             return self.added
+        if waits and not (len(self.paddings) == 1 and self.paddings[0].key_lengths.is_cpu):
+            return self.added.cpu()
         known = [padding.key_lengths.long() for padding in self.paddings if padding.key_lengths.is_cpu]
         return functools.reduce(torch.minimum, known) if known else None
 

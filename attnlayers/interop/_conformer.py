@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .._autocast import as_autocast_input
-from .._checks import describe
+from .._checks import describe, is_overridden
+from .._torch_private import is_watched
 from ..backends import UnsupportedError
 from ..biases._base import Bias
 from ..functional import attention, merge_attention
+from ..layers._fused import side_by_side
 from ..layers._relative import content_and_distance
 from ..layers._switch import Switchable
 from ..masks import Mask, Window
@@ -24,14 +26,20 @@ from ._nemo_encoder import ConvertedConformerEncoder
 
 Result = Tensor | tuple[Tensor, Tensor]
 
+_HOST_LIMITED = 2**20  # features of a step's keys
+
 
 class _Attention(Converted, Switchable):
     """What the three modules share, over NeMo's attribute names. Its own projections and cache stay in use."""
 
+    h: int
     d_k: int
     dropout: nn.Dropout
     dropout_rate: float
     use_pytorch_sdpa: bool
+    linear_q: nn.Module
+    linear_k: nn.Module
+    linear_v: nn.Module
     linear_out: nn.Module
     linear_pos: nn.Module
     pos_bias_u: Tensor
@@ -42,6 +50,7 @@ class _Attention(Converted, Switchable):
     def _around(
         self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, cache: Tensor | None
     ) -> Result:
+        is_self_attention = query is key and key is value
         key, value, query, cache = self.update_cache(key=key, value=value, query=query, cache=cache)
         # NeMo keeps these modules out of float16 autocast, in which its models overflow.
         is_half = query.is_cuda and torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.float16
@@ -49,8 +58,24 @@ class _Attention(Converted, Switchable):
             if value is key:  # one cast serves all the projections
                 is_self, key = query is key, as_autocast_input(key)
                 query, value = key if is_self else query, key
-            out = self.linear_out(attend(*self.forward_qkv(query, key, value)).transpose(1, 2).flatten(2))
+            out = self.linear_out(attend(*self._heads(query, key, value, is_self_attention)).transpose(1, 2).flatten(2))
         return out if cache is None else (out, cache)
+
+    def _heads(self, query: Tensor, key: Tensor, value: Tensor, is_self_attention: bool) -> Sequence[Tensor]:
+        """With a cache, the queries are the keys' last frames. While the host limits a step, more cost nothing."""
+        cached = key.shape[1] - query.shape[1]
+        if is_self_attention and self._has_nemos_projections() and (cached == 0 or key.numel() <= _HOST_LIMITED):
+            together = side_by_side((self.linear_q, self.linear_k, self.linear_v), key)
+            if together is not None:
+                heads = together.unflatten(2, (3, self.h, self.d_k)).permute(2, 0, 3, 1, 4).unbind()
+                return (heads[0][:, :, cached:], *heads[1:]) if cached else heads
+        return self.forward_qkv(query, key, value)
+
+    def _has_nemos_projections(self) -> bool:
+        if is_watched():
+            return False
+        cls = _nemo_class(self)
+        return not is_overridden(self, cls, "forward_qkv") and not is_overridden(self, cls, "update_cache")
 
     def _dropout_p(self) -> float:
         if self.use_pytorch_sdpa:

@@ -37,6 +37,10 @@ class Operands(NamedTuple):
     table: Tensor | None  # of the position term: (B or 1, H or 1, N, D)
     table_query: Tensor | None  # (B or 1, H or 1, Tq, D)
     term_offset: Tensor | None  # int64, (B or 1,)
+    # Without gradients, `key` and `value` may be as a cache stores them.
+    page_table: Tensor | None  # (B, n): they are pools, (pages, Hkv, page size, D)
+    key_scale: Tensor | None  # float32, with D = 1: they are int8
+    value_scale: Tensor | None
     block_rows: int
     block_columns: int
     min_diagonal: int  # bounds on j - i
@@ -52,32 +56,40 @@ class Operands(NamedTuple):
         """Absent tensors at the end may be left out."""
         return Operands(*tensors, *[None] * (TENSORS - len(tensors)), *scalars)  # type: ignore[call-arg,arg-type]
 
+    @property
+    def k_len(self) -> int:
+        return self.key.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
+
     def row_intervals(self) -> tuple[Tensor, Tensor]:
         """For kernels that are always given both."""
         assert self.row_start is not None and self.row_end is not None
         return self.row_start, self.row_end
 
     def flattened(self) -> tuple[Any, ...]:
-        """As the arguments of an operator whose schema has `SCHEMA`."""
-        return (*tuple(self)[:-1], *self.scoring)  # the compiler of torch 2.8 cannot slice a named tuple
+        """As the arguments of an operator whose schema has `SCHEMA`, which lacks those from `page_table` on."""
+        fields = tuple(self)  # the compiler of torch 2.8 cannot slice a named tuple
+        return (*fields[:STORED], *fields[TENSORS:-1], *self.scoring)
 
     @staticmethod
-    def unflattened(arguments: Sequence[Any]) -> "Operands":
-        return Operands._make((*arguments[:_SCORING], Scoring._make(arguments[_SCORING:])))
+    def unflattened(arguments: Sequence[Any], stored: Sequence[Any] = ()) -> "Operands":
+        scalars = (*arguments[STORED:_SCORING], Scoring._make(arguments[_SCORING:]))
+        return Operands.of((*arguments[:STORED], *stored), scalars)
 
 
 TENSORS = Operands._fields.index("block_rows")  # how many of the first fields are tensors
 TERM = Operands._fields.index("table")
+STORED = Operands._fields.index("page_table")
 DIFFERENTIABLE = (*range(Operands._fields.index("dense")), TERM, TERM + 1)  # the fields that may have a gradient
 NO_TERM = "", 0, 1.0  # its scalars
 MOST_PARTS = 3  # of a union
-_SCORING = Operands._fields.index("scoring")
+PAGE_PIECE = 16  # the kernels read pages whose size is a multiple of it
+_SCORING = Operands._fields.index("scoring") - (TENSORS - STORED)  # among the flattened ones
 
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", float | None: "float?", str: "str"}
 SCHEMA = ", ".join(
     f"{_TYPES[kind]} {name}"
     for name, kind in (Operands.__annotations__ | Scoring.__annotations__).items()
-    if kind is not Scoring
+    if kind is not Scoring and name not in Operands._fields[STORED:TENSORS]
 )
 
 

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from .._checks import describe, dropout_rate, flag, integer
 from ..biases._base import Bias
-from ..cache._kv_cache import KVCache, as_one_step
+from ..cache._kv_cache import KVCache
+from ..cache._one_step import as_one_step
 from ..cache._step import Step
-from ..functional import _attention_weights, _dense_bias
+from ..functional import _attention_weights, _dense_bias, attention
 from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset
 from ._arguments import check_sequences, epsilon
 from ._options import check_attended, checked_options, expect_attend, score_options
 from ._overrides import note_reached, reaching
-from ._rotary import RotaryEmbedding, checked_positions, turned
-from ._rotary_positions import at_their_positions
+from ._rotary import RotaryEmbedding
+from ._rotary_positions import appended, at_their_positions
 from ._switch import Switchable
 
 _Inputs = tuple[Tensor, Tensor, Tensor]
@@ -223,11 +224,10 @@ class MultiHeadAttention(Switchable):
     ) -> tuple[_Inputs, Mask]:
         query, key, value = self.project(*inputs)
         step.check_tokens(key)
-        if (rotary := self.rotary) is not None and positions is not None:
-            query, key = turned(rotary, [query, key], checked_positions(positions, query), {})
-        elif rotary is not None:
-            query, key = turned(rotary, [query, key], step.positions.each, step.shared)
-        key, value, mask = step.extend(self, query, (key, value), mask, bias, need_weights)
+        has_kernels = step.has_kernels(self.backend, query)
+        query, key = appended(step, self, self.rotary, query, key, value, positions, has_kernels)
+        in_place = has_kernels and _is_ours(self, "attend") and self._attention is attention
+        key, value, mask = step.heads(self, query, (key, value), mask, bias, need_weights, in_place)
         return (query, key, value), mask
 
     def _heads_with_memory(

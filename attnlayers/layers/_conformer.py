@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .._checks import dropout_rate, integer
 from ..biases._base import Bias
-from ..cache._kv_cache import KVCache, as_one_step
+from ..cache._kv_cache import KVCache
+from ..cache._one_step import as_one_step
 from ..masks import Mask
 from ._arguments import check_sequences, epsilon, given
 from ._attention import MultiHeadAttention

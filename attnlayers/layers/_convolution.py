@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import flag, integer
-from ..cache._kv_cache import KVCache, as_one_step
+from ..cache._kv_cache import KVCache
+from ..cache._one_step import as_one_step
 from ..masks import Mask, Packed, Padding
 from ..masks._base import as_mask
 from ..masks._lowered import Extent, Span

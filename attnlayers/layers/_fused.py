@@ -1,12 +1,13 @@
-"""Two steps that each spare a pass over memory, in inference on a GPU."""
+"""Steps that spare launches, or a pass over memory, on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._autocast import is_autocast_on
 from .._torch_private import has_call_hooks, has_global_hooks, is_watched, relu_of_product
 from ..kernels.cuda.norm import launch
 from ..masks._packed_batch import PackedBatch
@@ -33,6 +34,19 @@ def norm_of_sum(norm: Any, x: Tensor, branch: Tensor, mask: object) -> Tensor:
         else None
     )
     return norm(x + branch) if out is None else out
+
+
+def side_by_side(linears: Sequence[Any], x: Tensor) -> Tensor | None:
+    """Their outputs in a row, as one product; or None. It pays under autocast, which casts each weight and bias."""
+    if not is_autocast_on(x.device.type) or is_watched() or has_global_hooks():
+        return None
+    if not all(_is_plain(linear, nn.Linear) for linear in linears):
+        return None
+    weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
+    has_bias = any(bias is not None for bias in biases)
+    if not all(type(tensor) is nn.Parameter for tensor in weights + biases * has_bias):
+        return None
+    return F.linear(x, torch.cat(weights), torch.cat(biases) if has_bias else None)
 
 
 def _may_fuse(x: Tensor) -> bool:

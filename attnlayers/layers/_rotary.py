@@ -152,12 +152,18 @@ def checked_positions(positions: Tensor, x: Tensor) -> Tensor:
 
 def turned(rotary: RotaryEmbedding, heads: list[Tensor], positions: Tensor, tables: dict[Any, Any]) -> list[Tensor]:
     """`rotary(x, positions)` for each of `heads`. Calls with the same (B or 1, T) positions can share `tables`."""
-    if has_call_hooks(rotary) or is_overridden(rotary, RotaryEmbedding, "forward"):
+    if not is_plain(rotary):
         return [rotary._with_scaling("forward", x, positions.clone()) for x in heads]  # which may write to them
-    results = []
-    for x in heads:
-        key = rotary, x.dtype, torch.is_grad_enabled()  # the frequencies may be learned
-        if key not in tables:
-            tables[key] = rotary._table(positions, x.dtype)
-        results.append(rotary._turned(x, tables[key]))
-    return results
+    return [rotary._turned(x, table_of(rotary, positions, x.dtype, tables)) for x in heads]
+
+
+def is_plain(rotary: RotaryEmbedding) -> bool:
+    """Whether its table says all that it does."""
+    return not has_call_hooks(rotary) and not is_overridden(rotary, RotaryEmbedding, "forward")
+
+
+def table_of(rotary: RotaryEmbedding, positions: Tensor, dtype: torch.dtype, tables: dict[Any, Any]) -> _Table:
+    key = rotary, dtype, torch.is_grad_enabled()  # the frequencies may be learned
+    if key not in tables:
+        tables[key] = rotary._table(positions, dtype)
+    return tables[key]

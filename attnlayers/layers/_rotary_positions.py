@@ -1,11 +1,40 @@
-"""The positions by which a call without a cache turns its queries and keys."""
+"""The positions by which a call turns its queries and keys, with a cache or without."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._torch_private import is_watched
+from ..cache._step import Step
+from ..cache._writes import Turn, can_write_at_once
 from ..masks import Mask, Packed
-from ._rotary import RotaryEmbedding, checked_positions, turned
+from ._rotary import RotaryEmbedding, checked_positions, is_plain, table_of, turned
+
+
+def appended(
+    step: Step,
+    layer: Any,
+    rotary: RotaryEmbedding | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    given: Tensor | None,
+    has_kernels: bool,
+) -> list[Tensor]:
+    """Turns the query and the keys, and stores the keys and values. Returns the query, and the keys for gradients."""
+    positions, tables = (step.positions.each, step.shared) if given is None else (checked_positions(given, query), {})
+    at_once = has_kernels and not torch.is_grad_enabled() and not is_watched() and can_write_at_once(query, key, value)
+    if at_once and rotary is not None and is_plain(rotary) and rotary.dim <= key.shape[3]:
+        cos, sin = table_of(rotary, positions, key.dtype, tables)
+        if cos.shape[1] == 1 and cos.shape[3] == rotary.dim and cos.stride(3) == 1:  # whatever `frequencies` gave
+            return [step.append_at_once(layer, query, (key, value), Turn(cos, sin, rotary.interleaved)), key]
+    if rotary is not None:
+        query, key = turned(rotary, [query, key], positions, tables)
+    if at_once and can_write_at_once(query, key, value):
+        return [step.append_at_once(layer, query, (key, value), None), key]
+    step.append(layer, (key, value))
+    return [query, key]
 
 
 def at_their_positions(

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..cache._kv_cache import KVCache, as_one_step
+from ..cache._kv_cache import KVCache
+from ..cache._one_step import as_one_step
 from ..cache._tokens import paddings_in
 from ..masks import Mask, Padding
 from ..masks._base import joined

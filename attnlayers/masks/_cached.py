@@ -51,6 +51,10 @@ class CacheSlots(Mask):
         return self._seen[key]
 
     def _intersection(self, parts: list[Mask], extent: Extent) -> LoweredMask:
+        self._check_parts(parts)
+        return lower_all(parts, extent, self._lower_part, self.filled)
+
+    def _check_parts(self, parts: list[Mask]) -> None:
         for leaf in [leaf for part in parts for leaf in part._leaves()]:
             if not isinstance(leaf, (Positional, Padding, Dense)):
                 raise ValueError(
@@ -61,7 +65,6 @@ class CacheSlots(Mask):
                 raise ValueError("a rolling cache forgets the first keys, which Global shows; use rolling=False")
         if self.history is not None:
             _check_history(parts, self.history)
-        return lower_all(parts, extent, self._lower_part, self.filled)
 
     def _placed(self, offset: int | Tensor | None, extent: Extent) -> int | Tensor:
         """The slot that lines up with query 0, for a part with this offset."""
@@ -97,6 +100,28 @@ class CacheSlots(Mask):
 
     def __repr__(self) -> str:
         return "<the filled slots of a KVCache>"
+
+
+class PageSlots(CacheSlots):
+    """The same for `attention`'s `key_lengths`: each sample's last query lines up with its last key."""
+
+    paddings = history = None
+
+    def __init__(self, lengths: Tensor, q_len: int) -> None:
+        self.lengths, self.q_len, self.one_token = lengths, q_len, q_len == 1
+        self.filled, self._seen = LoweredMask(keys=Span(None, lengths)), {}
+
+    @property
+    def offset(self) -> Tensor:  # type: ignore[override]
+        """A launch, which most decoding steps do without."""
+        return self.lengths - self.q_len
+
+    def _check_parts(self, parts: list[Mask]) -> None:
+        if any(part._is_frame for part in parts):
+            raise ValueError("page_table cannot be used with the mask of a KVCache")
+
+    def __repr__(self) -> str:
+        return "<the keys within key_lengths>"
 
 
 def _furthest_behind(parts: list[Mask]) -> int | None:

@@ -15,11 +15,12 @@ from contract import (
     upstream_gradients,
     with_gradients,
 )
+from reference import error
 from torch import bfloat16, float16, float32
 
 import attnlayers
 from attnlayers import Causal, Padding, attention, explain
-from attnlayers.kernels.cuda.attention import programs
+from attnlayers.kernels.cuda.attention import backward, decode, programs
 from attnlayers.kernels.cuda.jit.compiler import Target
 
 pytestmark = pytest.mark.skipif(
@@ -94,16 +95,77 @@ def test_float32_sums_do_not_drift_over_many_keys():
 def small_shared_memory(monkeypatch):
     """The tiles of a card with 99 KB of shared memory, on this one."""
     monkeypatch.setattr(Target, "shared_limit", 99 * 1024)
-    for kernels in (programs.forward_kernel, programs.backward_kernel):
+    for kernels in (programs.forward_kernel, programs.backward_kernel, decode.decode_kernel):
         kernels.cache_clear()
     yield
-    for kernels in (programs.forward_kernel, programs.backward_kernel):
+    for kernels in (programs.forward_kernel, programs.backward_kernel, decode.decode_kernel):
         kernels.cache_clear()
 
 
 @pytest.mark.parametrize(("dtype", "head_dim"), [(bfloat16, 128), (bfloat16, 256), (float32, 256)], ids=str)
 def test_tiles_for_small_shared_memory(small_shared_memory, dtype, head_dim):
     check_interval_masks("medium", dtype, head_dim, "cutlass_mma")
+
+
+def wide_inputs(head_dim, value_dim, **sizes):
+    sizes = {"batch": 3, "heads": 4, "key_heads": 2, "q_len": 333, "k_len": 405} | sizes
+    return random_inputs("cuda", bfloat16, head_dim=head_dim, value_dim=value_dim, **sizes) | {"return_lse": True}
+
+
+UNEVEN = "Padding", {"key_lengths": [0, 405, 131], "query_lengths": [333, 7, 200], "side": "left"}
+
+
+@families
+@pytest.mark.parametrize(
+    "dims", [(192, 128), (136, 40), (64, 256), (264, 264), (512, 512), (576, 512), (64, 570)], ids=str
+)
+def test_wide_and_unequal_head_dims(dims, backend):
+    check(wide_inputs(*dims, batch=12), [("Causal", {})], backend)
+    check(wide_inputs(*dims) | {"sinks": torch.randn(4, device="cuda")}, [UNEVEN], backend)
+    check(wide_inputs(*dims, q_len=3), [], backend)
+
+
+@families
+@pytest.mark.parametrize("dims", [(192, 128), (512, 512)], ids=str)
+def test_wide_heads_take_planes_and_a_softcap(dims, backend):
+    arguments = wide_inputs(*dims) | {"bias": torch.randn(3, 1, 1, 405, device="cuda"), "softcap": 3.0}
+    check(arguments, [("Dense", {"visible": torch.rand(333, 405) < 0.8}), UNEVEN], backend)
+
+
+def test_wide_heads_fit_small_shared_memory(small_shared_memory):
+    for q_len in (333, 3):
+        check(wide_inputs(576, 512, q_len=q_len), [("Causal", {})], "cutlass_mma")
+
+
+@pytest.fixture
+def bundled(monkeypatch):
+    """What large calls go through: a block sums dK and dV over all the query heads of a key head."""
+    monkeypatch.setattr(backward, "_bundle", lambda grid, _: grid.operands.query.shape[1] // grid.operands.key.shape[1])
+
+
+@families
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)], ids=str)
+def test_a_block_sums_the_gradients_of_grouped_heads(bundled, dims, backend):
+    check(wide_inputs(*dims, batch=20, heads=6), [("Causal", {})], backend)
+    check(wide_inputs(*dims, heads=6), [("Window", {"left": 150, "right": 20}), UNEVEN], backend)
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("cutlass", bfloat16), ("cutlass_mma", bfloat16), ("cutlass", float32)])
+def test_grouped_heads_keep_what_is_their_own(bundled, backend, dtype):
+    arguments = random_inputs("cuda", dtype, batch=3, heads=6, key_heads=2, q_len=333, k_len=405, head_dim=64)
+    layout = ("BlockSparse", {"layout": torch.rand(3, 6, 3, 4) < 0.5})
+    check(arguments | {"bias": torch.randn(3, 6, 1, 405, device="cuda")}, [layout], backend)
+    term = attnlayers.DistanceBias(torch.randn(6, 99, device="cuda", requires_grad=True))
+
+    def gradients(group):
+        leaves = with_gradients(arguments)
+        key, value = (leaves[name].repeat_interleave(group, 1) for name in ("key", "value"))
+        torch.manual_seed(1)
+        out = attention(leaves["query"], key, value, bias=term, dropout_p=0.2, backend=backend)
+        return torch.autograd.grad(out, [*leaves.values(), term.table], out.detach())
+
+    for got, apart in zip(gradients(1), gradients(3), strict=True):
+        assert error(got, apart.double()) < (1e-5 if dtype == float32 else 1e-2)
 
 
 @families

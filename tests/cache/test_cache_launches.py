@@ -1,4 +1,4 @@
-"""A layer's own work around `attention`, on the route that a GPU takes."""
+"""A layer's own work around `attention`, on a device where torch's operators do all of it."""
 
 import sys
 from pathlib import Path
@@ -35,10 +35,10 @@ def python_calls(function):
 @pytest.mark.parametrize(
     ("rotary", "storage", "mask", "most_operators", "most_calls"),
     [
-        (True, "fixed", Causal(), 22, 85),
-        (True, "fixed", Window(8, 0), 23, 100),
-        (True, "rolling", Window(8, 0), 25, 115),
-        (True, None, Causal(), 16, 35),
+        (True, "fixed", Causal(), 22, 115),
+        (True, "fixed", Window(8, 0), 23, 130),
+        (True, "rolling", Window(8, 0), 30, 140),
+        (True, None, Causal(), 16, 38),
         (False, None, Causal(), 4, 25),
     ],
 )

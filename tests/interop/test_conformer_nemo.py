@@ -205,3 +205,25 @@ def test_a_converted_module_pickles_compiles_and_compares(name, tokens):
     torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(*inputs), module(*inputs))
     errors = [row.error for row in compare_backends(module, *inputs).rows if row.error is not None]
     assert len(errors) >= 3 and max(errors) < 1e-5
+
+
+@pytest.mark.parametrize("cached", [0, 5])
+@pytest.mark.parametrize("name", ["rel_pos", "shared_biases"])
+def test_under_autocast_the_projections_are_one_product_unless_one_is_hooked(name, cached):
+    encoder, x = nemo_encoder(**ENCODERS[name]), torch.randn(2, 7, 16, requires_grad=True)
+    stock, positions = encoder.layers[0].self_attn, encoder.pos_enc(x, cached)[1]
+    ours, cache = convert(copy.deepcopy(stock)), torch.randn(2, cached, 16) if cached else None
+
+    def run(layer, autocast):
+        layer.cache_drop_size = 0
+        with torch.autocast("cpu", enabled=autocast), torch.autograd.profiler.profile() as profile:
+            out = layer(x, x, x, None, positions, cache)
+        products = sum(event.name == "aten::linear" and event.cpu_parent is None for event in profile.function_events)
+        return output_and_gradients((out[0] if cached else out).float(), [x, layer.linear_v.weight]), products
+
+    (got, products), (exact, _) = run(ours, True), run(stock, False)
+    assert products == 3 and worst_error(got, exact) < 3e-2
+    for layer in (ours, stock):
+        layer.linear_v.register_forward_hook(lambda *call: 3 * call[2])
+    (got, products), (exact, _) = run(ours, True), run(stock, False)
+    assert products == 5 and worst_error(got, exact) < 3e-2

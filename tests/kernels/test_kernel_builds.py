@@ -8,6 +8,7 @@ import pytest
 from contract import TUNED_FOR
 from torch import bfloat16, float16, float32
 
+from attnlayers.kernels.cuda.attention.decode import TILE_HEIGHTS, decode_kernel, tile_height
 from attnlayers.kernels.cuda.attention.families import HOPPER, MMA
 from attnlayers.kernels.cuda.attention.programs import backward_kernel, backward_launches, forward_kernel, step_program
 from attnlayers.kernels.cuda.attention.structs import FinishBackward, ListTiles, MergeSplits, PrepareBackward
@@ -20,6 +21,7 @@ from attnlayers.kernels.cuda.attention.variants import (
     Varies,
     padded_dim,
 )
+from attnlayers.kernels.cuda.cache.launch import append_program
 from attnlayers.kernels.cuda.common import SM90A
 from attnlayers.kernels.cuda.int8 import programs as int8
 from attnlayers.kernels.cuda.jit.compiler import Target, compile_program
@@ -45,7 +47,9 @@ COVERING = [
     (HOPPER, Variant(90, float16, 128, 128, BY_BOTH, float16, dropout=True), MEDIUM, ALL, ADDED),
     (HOPPER, Variant(90, float16, 128, 128, **EVERYTHING), MEDIUM, ALL, ADDED),
     (HOPPER, Variant(90, bfloat16, 192, 128, BY_QUERY, mask=BY_KEY, transform="Softcap"), MEDIUM, KEYS, NONE),
+    (HOPPER, Variant(90, bfloat16, 192, 128, bundled=True), LARGE, ALL, NONE),
     (HOPPER, Variant(90, bfloat16, 256, 256), LARGE, ALL, NONE),
+    (HOPPER, Variant(90, bfloat16, 512, 512, bundled=True), LARGE, KEYS, NONE),
     (HOPPER, Variant(90, float16, 256, 256, **EVERYTHING), MEDIUM, ALL, STORED),
     (HOPPER, Variant(90, bfloat16, 128, 128, sparse=True, fine=True), LARGE, ALL, NONE),
     (HOPPER, Variant(90, bfloat16, 128, 128, mask=BY_BOTH), LARGE, ALL, NONE),
@@ -90,10 +94,16 @@ FOUR_CONSUMERS = [
 PROGRAMS = [
     *(forward_kernel(HOPPER, variant, EVEN, saves).program for variant in FOUR_CONSUMERS for saves in (False, True)),
     *(
-        forward_kernel(family, variant._replace(learns_term=False), size, saves).program
+        forward_kernel(family, variant._replace(learns_term=False, bundled=False), size, saves).program
         for family, variant, size, _, _ in COVERING
         for saves in (False, True)
     ),
+    forward_kernel(HOPPER, Variant(90, bfloat16, 128, 128, paged=True), LARGE).program,
+    forward_kernel(MMA, Variant(80, float16, 64, 64, paged=True), LARGE).program,
+    decode_kernel(HOPPER, Variant(90, bfloat16, 128, 128), 16, is_int8=True).program,
+    decode_kernel(HOPPER, Variant(90, bfloat16, 576, 512), 32, is_latent=True).program,
+    decode_kernel(MMA, Variant(80, float16, 256, 256, BY_KEY, transform="Softcap"), 64, saves=True).program,
+    append_program(SM80, bfloat16),
     *(backward_kernel(family, variant, gradients, bias).program for family, variant, _, gradients, bias in COVERING),
     *(step_program(step, HOPPER, 90, bfloat16) for step in (ListTiles, MergeSplits, PrepareBackward, FinishBackward)),
     *(step_program(step, MMA, 80, float32, True) for step in (MergeSplits, PrepareBackward)),
@@ -134,7 +144,7 @@ def test_a_kernel_compiles_cleanly(cuda_toolchain, fresh_process, program):
 def test_every_variant_has_tiles_that_fit_the_card(family, target):
     assert SM89.shared_limit == SM120.shared_limit == 99 * 1024
     dtypes = [float16] if family is HOPPER else [float16, float32]
-    dims = [1, 24, 48, 64, 80, 128, 144, 192, 208, 256]
+    dims = [1, 24, 48, 64, 80, 128, 144, 192, 208, 256, 320, 576]
     learned = [
         more | {"term": term, "learns_term": True}
         for more in ({}, EVERYTHING | {"union": True})
@@ -142,14 +152,17 @@ def test_every_variant_has_tiles_that_fit_the_card(family, target):
     ]
     mixes = [{}, {"bias": BY_KEY}, EVERYTHING, {"sparse": True, "fine": True}, *learned]
     for dtype, head_dim, value_dim, features in itertools.product(dtypes, dims, dims, mixes):
-        if features.get("term") is VECTORS and max(head_dim, value_dim) > 128:
+        if max(head_dim, value_dim) > (128 if features.get("term") is VECTORS else 256 if dtype == float32 else 576):
             continue
         variant = Variant(
             target.architecture, dtype, padded_dim(head_dim, dtype), padded_dim(value_dim, dtype), **features
         )
-        launches = {*backward_launches(dtype, deterministic=False), *backward_launches(dtype, deterministic=True)}
+        launches = {*backward_launches(variant, deterministic=False), *backward_launches(variant, deterministic=True)}
         kernels = [forward_kernel(family, variant, size) for size in SizeClass]
         kernels += [backward_kernel(family, variant, gradients, NONE) for gradients in launches]
+        if dtype == float16 and features.get("term") is not VECTORS:
+            heights = {tile_height(variant, rows) for rows in TILE_HEIGHTS}
+            kernels += [decode_kernel(family, variant, rows, int8) for rows in heights for int8 in (False, True)]
         assert all(kernel.program.shared_bytes <= target.shared_limit for kernel in kernels), variant
 
 

@@ -7,14 +7,17 @@ import re
 import struct
 import sys
 import weakref
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from cache_checks import as_on_a_device
 from contract import build_mask, random_inputs, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layer_checks import language_model
 from strategies import Features, calls
 
 from attnlayers import (
@@ -33,6 +36,7 @@ from attnlayers import (
 from attnlayers.backends import _cutlass
 from attnlayers.kernels.cuda import jit, precompile
 from attnlayers.kernels.cuda.attention import backward, forward, geometry, passes
+from attnlayers.kernels.cuda.cache import launch as cache_launch
 from attnlayers.kernels.cuda.jit import launch
 from attnlayers.kernels.cuda.jit.structs import Pointer, TensorMap, layout_of
 
@@ -44,7 +48,8 @@ class Driver:
     """Reads each launch's struct from the memory that the real one would read."""
 
     def __init__(self):
-        self.programs, self.launches, self.context = [], [], lambda device: SimpleNamespace(is_current=lambda: True)
+        self.programs, self.launched, self.launches = [], [], []
+        self.context = lambda device: SimpleNamespace(is_current=lambda: True)
 
     def load(self, program, device):
         self.programs.append(program)
@@ -74,6 +79,7 @@ class Driver:
         assert config.gridDimX > 0 and (config.blockDimX, config.blockDimY) == (program.threads, 1)
         assert (config.sharedMemBytes, int(config.hStream)) == (program.shared_bytes, STREAM)
         assert config.numAttrs == program.uses_pdl
+        self.launched.append(program)
         self.launches.append((program.entry, {f.path: struct.unpack_from("Q", packed, f.offset)[0] for f in places}))
         return 0
 
@@ -86,14 +92,14 @@ def driver(monkeypatch):
     monkeypatch.setattr(launch, "current_raw_stream", lambda device: STREAM)
     monkeypatch.setattr(launch, "_device", launch._Device)
     monkeypatch.setattr(_cutlass.Cutlass, "unavailable", lambda self, device: [])
-    for module in (_cutlass, passes):
+    for module in (_cutlass, passes, cache_launch):
         monkeypatch.setattr(module, "architecture_of", lambda device: 90)
     for module in (forward, backward):
         monkeypatch.setattr(module, "current_gpu", lambda: -1)
         monkeypatch.setattr(
             module, "empty", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
         )
-    for module in (forward, geometry):
+    for module in (forward, backward, geometry):
         monkeypatch.setattr(module, "properties_of", lambda device: card)
     return driver
 
@@ -180,19 +186,59 @@ def test_precompile_covers_all_that_a_call_launches(cuda_toolchain, driver, monk
     assert any("list_tiles" in entry for entry, _ in driver.launches) == torch.is_tensor(mask)
 
 
-@torch.no_grad()
-def test_a_conformers_streaming_step_adds_three_launches_to_a_plain_layers(driver):
-    def launches(kind):
-        layer, x = kind(64, 2, backend="cutlass").half(), torch.randn(2, 14, 64).half()
-        step = partial(layer, x, mask=Chunked(14, 4), cache=KVCache(70, rolling=True))
+def operators_of(step):
+    """Those of its second call that are no views."""
+    with torch.no_grad(), as_on_a_device():
         step()
         with torch.autograd.profiler.profile() as profile:
             step()
-        views = re.compile("view|slice|select|transpose|flatten|squeeze|empty|::to$")
-        top = [event.name for event in profile.function_events if event.cpu_parent is None]
-        return sum(not views.search(name) for name in top)
+    views = re.compile("view|slice|select|transpose|flatten|squeeze|empty|expand|narrow|::to$")
+    return [
+        event.name for event in profile.function_events if event.cpu_parent is None and not views.search(event.name)
+    ]
+
+
+def test_a_conformers_streaming_step_adds_three_launches_to_a_plain_layers(driver):
+    def launches(kind):
+        layer, x = kind(64, 2, backend="cutlass").half(), torch.randn(2, 14, 64).half()
+        return len(operators_of(partial(layer, x, mask=Chunked(14, 4), cache=KVCache(70, rolling=True))))
 
     assert launches(RelPositionMultiHeadAttention) == launches(MultiHeadAttention) + 3
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8], ids=str)
+@pytest.mark.parametrize("options", [{}, {"rolling": True}, {"num_pages": 8}], ids=str)
+def test_a_further_layer_turns_and_stores_in_one_launch_and_reads_the_cache_where_it_lies(driver, options, dtype):
+    def operators(layers):
+        model = language_model(num_layers=layers, backend="cutlass").half()
+        cache = KVCache(2000, dtype=dtype, **options)
+        return Counter(operators_of(partial(model, torch.randn(2, 1, 32).half(), mask=window, cache=cache))), cache
+
+    window = Window(1500, 0)
+    (one, _), (two, cache) = operators(1), operators(2)
+    assert {name.partition("::")[2] for name in two - one} <= {
+        *("linear", "layer_norm", "add", "relu", "dropout", "attention")
+    }
+    (append, written), (decode, read), (merge, _) = driver.launches[-3:]
+    assert (append, decode, merge) == ("attnlayers_append", "attnlayers_decode", "attnlayers_merge_splits")
+    keys, *_ = next(reversed(next(iter(cache._tracks.values())).storage.pools.values()))
+    assert written["key.to.data"] == read["pools.key.data"] == keys.data_ptr()
+    assert written["key.scale.data"] == read["pools.key_scale.data"] and written["query.to.data"] == read["query.data"]
+
+
+def test_latent_values_are_told_from_others_of_their_layout(driver):
+    query, (keys, others) = torch.randn(2, 16, 1, 576).half(), torch.randn(2, 2, 1, 40, 576).half()
+    for values, is_latent in ((keys, True), (others, False), (keys, True)):
+        attention(query, keys, values[..., :512], backend="cutlass")
+        assert ("latent" in driver.launched[-2].label) == is_latent
+
+
+def test_backward_holds_dk_and_dv_for_each_key_head_and_at_their_own_widths(driver):
+    sizes = {"batch": 8, "heads": 32, "key_heads": 8, "q_len": 16, "k_len": 2048, "head_dim": 192, "value_dim": 128}
+    _, _, gradients = train(with_gradients(random_inputs("cpu", torch.float16, **sizes)) | {"backend": "cutlass"})
+    main = dict(driver.launches)["attnlayers_hopper_backward"]
+    assert [main[f"call.grad_{name}.data"] for name in ("owned", "value")] == [t.data_ptr() for t in gradients[1:]]
+    assert "head dims 192/128, grouped heads" in driver.launched[-2].label
 
 
 def test_a_repeat_is_checked_like_a_first_call(driver):

@@ -49,9 +49,10 @@ class OwnStack(Stack):
             return "its arguments are not a cached step's"
         if call.get("memory") is not None or call.get("memory_mask") is not None or not _is_constant(mask):
             return "a cached step is replayed only without a memory, and under a mask that holds no tensor"
-        if list(cache._tracks) != [stack] or cache._step is not None:
+        if list(cache._tracks) != [stack] or (cache._whole or cache)._step is not None:
             return "its cache is new, or serves another module too"
-        key = repr(cache), repr(mask), tuple(cache._tracks[stack].addresses())
+        cache = call["cache"] = cache._steadied()
+        key = repr(cache._whole or cache), repr(mask), *cache._addresses()[0]
         return Step(
             key,
             ["x", *["positions"] * has_positions],

@@ -100,7 +100,7 @@ def _programs(variant: Variant, backward: bool) -> Iterator[Program]:
     if not backward:
         return
     yield from (forward_kernel(family, variant, size, True).program for size in SizeClass)
-    launches = backward_launches(dtype, deterministic=False)
+    launches = backward_launches(variant, deterministic=False)
     learned = {
         Varies.BY_KEY: [BiasGradient.PER_KEY],
         Varies.BY_BOTH: [BiasGradient.ADDED] + [BiasGradient.STORED] * (dtype != torch.float32),

@@ -16,9 +16,10 @@ from ...operands import TENSORS, TERM, InputGradients, Operands, Results, Upstre
 from ..common import round_up
 from ..jit.launch import Launches
 from ..jit.structs import Address
+from ..jit.toolchain import properties_of
 from . import bias_gradient, geometry, structs
 from .family import Family
-from .programs import backward_kernel, backward_launches, step_program
+from .programs import Kernel, backward_kernel, backward_launches, step_program
 from .tensors import NO_VIEW, STATS_FLOATS, Buffer, Gradient, pointer, residual_view, view
 from .term_gradients import NO_TERM_GRADIENTS, TermGradients
 from .tile_lists import TileLists
@@ -26,6 +27,7 @@ from .tiling import statistics_per_row
 from .variants import BiasGradient, Gradients
 
 _TALLEST_QUERY_TILE = 128
+_FEWEST_WAVES = 6  # of work tiles, so that the last one's idle multiprocessors count for little
 _DELTA = 1  # its place in `RowStatistics`
 
 
@@ -56,7 +58,6 @@ class Backward:
         (batch, heads, q_len, _), dtype = used.query.shape, used.query.dtype
         variant = geometry.variant_of(used, architecture)._replace(learns_term=wants_term)
         dim = variant.for_backward().head_dim
-        self.query, self.key, self.value = (Gradient(*pair, heads) for pair in zip(given[:3], used[:3], strict=True))
         self.sinks_dtype = given.sinks.dtype if wants_sinks and given.sinks is not None else None
 
         by_key = geometry.Grid(used, variant, transposed=True)
@@ -68,7 +69,12 @@ class Backward:
             if deterministic and kind is BiasGradient.ADDED:
                 head_ranges = bias_gradient.ordered_launches(given.bias.shape, batch, heads)
         self.zeroes_bias = kind is not BiasGradient.STORED or by_key.hides_tiles
-        first, *others = backward_launches(dtype, deterministic)
+        first, *others = backward_launches(variant, deterministic)
+        bundle = _bundle(by_key, backward_kernel(family, variant, first, kind)) if len(head_ranges) == 1 else 1
+        if bundle > 1:
+            variant, head_ranges = variant._replace(bundled=True), [range(0, batch * heads, bundle)]
+        self.query = Gradient(given.query, used.query, heads)
+        self.key, self.value = (Gradient(*pair, heads // bundle) for pair in zip(given[1:3], used[1:3], strict=True))
         kernels = [backward_kernel(family, variant, gradients, kind) for gradients in (first, *others)]
         self.term = TermGradients(given, used, by_key, kernels[0], dim, deterministic) if wants_term else None
         rank_ranges = [None] if self.term is None else self.term.launches
@@ -118,9 +124,8 @@ class Backward:
         for kernel, grid, shares in steps:
             visibility = self.tile_lists.visibility(grid, kernel)
             for some_heads, ranks in shares:
-                blocks, scheduler = grid.schedule(
-                    kernel, some_heads, Address("workspace", next(counter_places)), ranks=ranks
-                )
+                counter, together = Address("workspace", next(counter_places)), bundle if grid is by_key else 1
+                blocks, scheduler = grid.schedule(kernel, some_heads, counter, ranks=ranks, bundle=together)
                 call = self._call(grid, visibility, scheduler, workspace)
                 self.launches.add(
                     kernel.program, blocks, kernel.family.backward_arguments(kernel.layout, used, grad_out, call)
@@ -192,6 +197,21 @@ class Backward:
         grad_query, grad_key = self.query.finished(grad_query), self.key.finished(grad_key)
         grad_term = (None, None) if self.term is None else self.term.finished(tensors[TERM + 2], *of_term)
         return grad_query, grad_key, self.value.finished(grad_value), grad_bias, grad_sinks, *grad_term
+
+
+def _bundle(grid: geometry.Grid, kernel: Kernel) -> int:
+    """How many query heads of one key head a block takes in turn: all, unless that leaves too few work tiles.
+
+    What is left for torch to sum is then small, whatever the call's size.
+    """
+    query, key = grid.operands[:2]
+    group, tiling = query.shape[1] // key.shape[1], kernel.layout.tiling
+    if group == 1:
+        return 1
+    work_tiles = query.shape[0] * query.shape[1] * grid.row_tiles(tiling.tile_k)
+    slots = properties_of(query.get_device()).multi_processor_count * tiling.resident_blocks
+    most = max(1, min(group, work_tiles // (_FEWEST_WAVES * slots)))
+    return next(size for size in range(most, 0, -1) if group % size == 0)
 
 
 def _row_gradients(results: Results, grad_lse: Tensor | None, statistics: Tensor) -> tuple[Tensor, Tensor]:

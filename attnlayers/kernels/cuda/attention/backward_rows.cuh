@@ -51,7 +51,8 @@ struct BackwardRows {
 
   const BackwardCall& call;
   const WorkTile<kTileColumns>& work;
-  const int warp_row, tile_column;
+  const int warp_row;
+  int tile_column;
   const RowMask<kColumns> row_mask;
   const Philox draws;
   const ScalarTerm<kTileQ, kTileK> scalar_term;
@@ -125,19 +126,22 @@ struct BackwardRows {
     if constexpr (kLearnsVectors) scratch.template zero<32 * WARPS>(threadIdx.x % (32 * WARPS));
   }
 
-  // Writes dK or dQ, and dV, from `first_column` on.
-  template <int N>
-  INLINE void store(const float (&grad_owned)[N], const float (&grad_value)[N], int first_column) const {
+  // Unless a later head of the bundle adds to them, writes dK or dQ, and dV, and zeroes them. Those are part `part`
+  // of their columns.
+  template <int N, int M>
+  INLINE void store(float (&grad_owned)[N], float (&grad_value)[M], int part) const {
+    const auto place = call.scheduler.place_in_bundle(work.head);
+    const bool is_last = place.remainder == call.scheduler.bundle_size() - 1;
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
       const int row = work.row + warp_row + fragment_row(half);
       const bool exists = row < call.visibility.intervals.row_count;
-      auto write = [&](const float (&gradient)[N], float factor, const View& to, int dim) {
-        store_row<Element>(gradient, half, factor, to.row(work.batch, work.head, row) + first_column * kElementBytes,
-                           exists ? dim - first_column : 0);
+      auto write = [&](const auto& gradient, int first_column, float factor, const View& to, int dim) {
+        char* const target = to.row(work.batch, place.quotient, row) + first_column * kElementBytes;
+        if (is_last) store_row<Element>(gradient, half, factor, target, exists ? dim - first_column : 0);
       };
-      write(grad_owned, call.scale, call.grad_owned, call.head_dim);
+      write(grad_owned, 2 * N * part, call.scale, call.grad_owned, call.head_dim);
       if constexpr (kOwnsKeys)
-        write(grad_value, kDropout ? call.dropout.keep_scale : 1.f, call.grad_value, call.value_dim);
+        write(grad_value, 2 * M * part, kDropout ? call.dropout.keep_scale : 1.f, call.grad_value, call.value_dim);
       if constexpr (kBiasGradient == BiasGradient::kPerKey) {
         // At most two warps add to a zero, so their order does not matter.
         const float sum = quad_sum(bias_sums[half]);
@@ -145,6 +149,9 @@ struct BackwardRows {
           atomicAdd(reinterpret_cast<float*>(call.grad_bias.row(work.batch, work.head, 0)) + row, sum);
       }
     }
+    if (!is_last) return;
+    CUTE_UNROLL for (float& sum : grad_owned) sum = 0;
+    CUTE_UNROLL for (float& sum : grad_value) sum = 0;
   }
 
  private:

@@ -21,10 +21,13 @@ class Family(abc.ABC):
     is_persistent: bool  # whether a block takes one work tile after another
     producer_threads: int  # of a block, besides the warps that compute
     blocks_per_sm: int  # that split-KV aims for
-    has_query_kernel: bool  # whether it can compute dQ alone, without atomic additions
 
     @abc.abstractmethod
     def runs(self, architecture: int, dtype: torch.dtype) -> bool: ...
+
+    def has_backward(self, variant: Variant, gradients: Gradients) -> bool:
+        """If not, a later family's kernel takes that launch."""
+        return True
 
     @abc.abstractmethod
     def target(self, architecture: int) -> Target: ...
@@ -39,8 +42,8 @@ class Family(abc.ABC):
     def backward_layout(self, variant: Variant, gradients: Gradients) -> Layout: ...
 
     @abc.abstractmethod
-    def forward_arguments(self, layout: Layout, operands: Operands, call: ForwardCall) -> Any:
-        """An instance of `forward_params`."""
+    def forward_arguments(self, layout: Layout, operands: Operands, call: ForwardCall, value_offset: int) -> Any:
+        """An instance of `forward_params`. The launch's values start so many bytes into those of the call."""
 
     @abc.abstractmethod
     def backward_arguments(self, layout: Layout, operands: Operands, grad_out: Tensor, call: BackwardCall) -> Any:

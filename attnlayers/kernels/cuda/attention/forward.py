@@ -1,6 +1,6 @@
 """The forward pass at one set of sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,18 @@ from ...._torch_private import empty_on_current_gpu as empty
 from ...block_lists import ceil_div
 from ...operands import TENSORS, Operands, Results
 from ..jit.launch import Launches
-from ..jit.structs import Address
+from ..jit.structs import Address, Pointer
 from ..jit.toolchain import properties_of
-from . import geometry, structs
+from . import decode, geometry, structs
 from .family import Family
 from .programs import forward_kernel, step_program
 from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, readable, residual_view, saved_floats
 from .tile_lists import TileLists
 from .tiling import key_splits, size_class
+from .variants import NARROW_DIM, Variant
 
 _NAMES = ("out", "lse", "saved", "seed", "partials", "counter", "tile_lists", *Operands._fields[:TENSORS])
-_SEED, _COUNTER = Buffer.flat(1, torch.int64), Buffer.flat(1, torch.int32)
+_SEED, _COUNTER = Buffer.flat(1, torch.int64), Buffer.flat(4, torch.int32)  # one for each launch
 
 
 def forward_operands(operands: Operands) -> Operands:
@@ -37,23 +38,36 @@ def forward_operands(operands: Operands) -> Operands:
 
 
 class ForwardChoice:
-    """The kernel and the split of the keys that suit a call. `used` is its `forward_operands`."""
+    """The kernel and the split of the keys that suit a call. `used` is its `forward_operands`.
+
+    `parts` counts the rows of partial results, if there are any to merge.
+    """
 
     def __init__(self, family: Family, architecture: int, given: Operands, used: Operands, saves: bool) -> None:
         batch, heads, rows, _ = used.query.shape
         sms = properties_of(used.query.get_device()).multi_processor_count
         self.variant = variant = geometry.variant_of(used, architecture)
         self.grid = grid = geometry.Grid(used, variant, packed_heads=given.query.shape[1] // heads)
+        self.decodes = decode.can_decode(given) and decode.should_decode(used)
+        if self.decodes:
+            is_latent = decode.may_be_latent(used) and used.key.data_ptr() == used.value.data_ptr()
+            tile_q = decode.tile_height(variant, rows)
+            self.kernel = decode.decode_kernel(family, variant, tile_q, used.key_scale is not None, is_latent, saves)
+            self.blocks, self.splits = sms * self.kernel.layout.tiling.resident_blocks, 1
+            self.parts = (self.blocks + batch * heads * grid.row_tiles(tile_q)) * min(tile_q, rows)
+            return
         size = size_class(batch * heads, rows, grid.reach(), grid.is_positional, sms)
         self.kernel = forward_kernel(family, variant, size, saves)
         tile_q, tile_k = self.kernel.layout.tiling[:2]
         key_tiles = ceil_div(grid.reach(min(tile_q, grid.intervals.period)), tile_k)
-        self.splits = key_splits(batch * heads * grid.row_tiles(tile_q), key_tiles, sms * family.blocks_per_sm)
+        slots = 0 if variant.value_dim > NARROW_DIM else sms * family.blocks_per_sm
+        self.splits = key_splits(batch * heads * grid.row_tiles(tile_q), key_tiles, slots)
+        self.parts = batch * heads * rows * self.splits if self.splits > 1 else 0
 
     def __str__(self) -> str:
         tiling, packed_heads = self.kernel.layout.tiling, self.grid.intervals.packed_heads
         packed = f", {packed_heads} heads to a tile" * (packed_heads > 1)
-        split = f", keys split {self.splits} ways" * (self.splits > 1)
+        split = f", keys split {self.splits} ways" * (self.splits > 1) + ", keys shared out by length" * self.decodes
         return f"{self.kernel.program.label}, in tiles of {tiling.tile_q} × {tiling.tile_k}{packed}{split}"
 
 
@@ -64,7 +78,7 @@ class Forward:
         self, family: Family, architecture: int, given: Operands, used: Operands, return_lse: bool, saves: bool
     ) -> None:
         choice = ForwardChoice(family, architecture, given, used, saves)
-        grid, (_, program, layout), splits = choice.grid, choice.kernel, choice.splits
+        grid, (_, program, layout), splits, parts = choice.grid, choice.kernel, choice.splits, choice.parts
         (batch, heads, rows, _), value_dim, dtype = used.query.shape, used.value.shape[3], used.query.dtype
         flat_rows, packed_heads = batch * heads * rows, grid.intervals.packed_heads
 
@@ -77,7 +91,9 @@ class Forward:
         _, query_heads, q_len, _ = self.out.shape
         self.lse = Buffer(self.out.shape[:3], (query_heads * q_len, q_len, 1), torch.float32) if return_lse else None
         self.saved = Buffer.flat(saved_floats(used.query, value_dim)) if saves else None
-        self.partials = Buffer.flat(flat_rows * splits * (value_dim + STATS_FLOATS)) if splits > 1 else None
+        part_floats = parts * (value_dim + STATS_FLOATS)
+        self.partials = Buffer.flat(part_floats + 2 * flat_rows * choice.decodes) if parts else None
+        part_ranges = Address("partials", 4 * part_floats) if choice.decodes else None
         self.device, self.has_dropout = used.query.get_device(), used.dropout_p > 0
         outputs = structs.Outputs(
             out=by_row.view("out"),
@@ -85,11 +101,12 @@ class Forward:
             sinks=pointer("sinks", used.sinks),
             lse=Address("lse") if return_lse else None,
             stats=Address("saved") if saves else None,
-            partial_outputs=Address("partials") if splits > 1 else None,
-            partial_stats=Address("partials", 4 * flat_rows * splits * value_dim) if splits > 1 else None,
+            partial_outputs=Address("partials") if parts else None,
+            partial_stats=Address("partials", 4 * parts * value_dim) if parts else None,
             value_dim=value_dim,
         )
-        blocks, scheduler = grid.schedule(choice.kernel, range(batch * heads), Address("counter"), splits=splits)
+        counter = None if choice.decodes else Address("counter")
+        blocks, scheduler = grid.schedule(choice.kernel, range(batch * heads), counter, splits=splits)
         self.launches = Launches(self.device, _NAMES)
         self.tile_lists = TileLists(self.launches, architecture)
         self.has_counter = scheduler.next_work is not None
@@ -99,12 +116,18 @@ class Forward:
             dropout=geometry.dropout(used.dropout_p),
             scheduler=scheduler,
             outputs=outputs,
+            pages=geometry.page_table(used),
         )
-        self.launches.add(program, blocks, family.forward_arguments(layout, used, call))
-        if splits > 1:
+        if choice.decodes:
+            self.launches.add(program, choice.blocks, decode.arguments(used, call, part_ranges))
+        else:
+            for arguments in _by_value_columns(used, call, choice.variant):
+                self.launches.add(program, blocks, family.forward_arguments(layout, *arguments))
+        if parts:
             merge = step_program(structs.MergeSplits, family, architecture, dtype, choice.variant.has_bias)
             merging = structs.MergeSplits(
                 outputs=outputs,
+                parts=part_ranges,
                 scale=geometry.pending_scale(used, choice.variant),
                 splits=splits,
                 heads=heads,
@@ -131,3 +154,25 @@ class Forward:
         if self.written is not self.out:
             out = empty(*self.out).copy_(out[..., : self.out.shape[3]])
         return Results(out, lse, saved, seed)
+
+
+def _by_value_columns(
+    used: Operands, call: structs.ForwardCall, variant: Variant
+) -> Iterator[tuple[Operands, structs.ForwardCall, int]]:
+    """The operands and the call of each launch, and the byte at which its values start. Wide values take several."""
+    if variant.value_dim <= NARROW_DIM:
+        yield used, call, 0
+        return
+    width, outputs, scheduler = variant.for_forward().value_dim, call.outputs, call.scheduler
+    for index, value in enumerate(used.value.split(width, 3)):
+        offset = index * width * value.element_size()
+        out, residual = (view._replace(data=_moved(view.data, offset)) for view in outputs[:2])
+        own = call._replace(
+            scheduler=scheduler._replace(next_work=_moved(scheduler.next_work, 4 * index)),
+            outputs=outputs._replace(out=out, residual=residual, value_dim=value.shape[3]),
+        )
+        yield used._replace(value=value), own, offset
+
+
+def _moved(address: Pointer, by: int) -> Pointer:
+    return None if address is None else Address(address.tensor, address.offset + by)

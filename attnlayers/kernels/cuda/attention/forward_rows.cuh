@@ -2,11 +2,12 @@
 #pragma once
 #include "dropout.cuh"
 #include "outputs.cuh"
+#include "page_table.cuh"
 #include "relative_keys.cuh"
 #include "tile_scheduler.cuh"
 #include "scores.cuh"
 
-constexpr bool kKeepsResidual = RESIDUAL, kSumsRounded = kKeepsResidual && !kDropout;
+constexpr bool kKeepsResidual = RESIDUAL, kSumsRounded = kKeepsResidual && !kDropout, kPaged = PAGED;
 
 struct ForwardCall {
   Visibility visibility;
@@ -14,6 +15,7 @@ struct ForwardCall {
   Dropout dropout;
   TileScheduler scheduler;
   Outputs outputs;
+  PageTable pages;
 };
 
 template <int kTileQ, int kTileK>
@@ -131,6 +133,13 @@ struct ForwardRows {
     }
   }
 
+  // For merge_splits.cu, which adds the sink. `total` is the row's sum of weights.
+  INLINE RowResult partial_result(int half, float total) const {
+    RowResult result = finish(half, total, minus_infinity());
+    result.row_stats.gain = softmax.gain(half, total);
+    return result;
+  }
+
  private:
   using Place = TileScheduler::Place;
 
@@ -197,8 +206,7 @@ struct ForwardRows {
   INLINE void store_part(const float (&output)[N], const float (&totals)[2], const Place& place) const {
     const Outputs& to = call.outputs;
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      RowResult result = finish(half, totals[half], minus_infinity());
-      result.row_stats.gain = softmax.gain(half, totals[half]);
+      const RowResult result = partial_result(half, totals[half]);
       const int64_t part = flat_row(place, half) * call.scheduler.splits.value + place.split;
       char* const target = reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim);
       store_row<F32>(output, half, keep_scaled(result.factor), target, columns(half));

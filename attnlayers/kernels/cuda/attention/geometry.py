@@ -20,13 +20,14 @@ MAX_LENGTH = 2**30 - 2048
 
 _OPEN = structs.Span(None, None)
 _NO_BLOCKS = structs.Blocks()
+_NO_PAGES = structs.PageTable(None, 0, 0, 0, structs.Divisor(1, 0, 0))
 _NO_TERM = structs.PositionTerm(NO_VIEW, NO_VIEW)
 _TERMS = {"": Term.NONE, SLOPE: Term.SLOPE, SCALARS: Term.SCALARS, VECTORS: Term.VECTORS}
 _FEWEST_LISTED_COLUMNS = 384  # with fewer, there is too little to skip to pay for a launch
 
 
 def variant_of(operands: Operands, architecture: int) -> Variant:
-    dtype, bias, (_, _, k_len, value_dim) = operands.query.dtype, operands.bias, operands.value.shape
+    dtype, bias, k_len, value_dim = operands.query.dtype, operands.bias, operands.k_len, operands.value.shape[3]
     layout, rows, term = operands.layout, operands.row_start, _TERMS[operands.term]
     sizes = operands.block_rows, operands.block_columns
     return Variant(
@@ -43,6 +44,7 @@ def variant_of(operands: Operands, architecture: int) -> Variant:
         fine=layout is not None and any(listed_size(size, layout.device) % GRAIN for size in sizes),
         union=rows is not None and rows.dim() == 3,
         term=Term.GATED_SCALARS if term is Term.SCALARS and operands.table_query is not None else term,
+        paged=operands.page_table is not None,
     )
 
 
@@ -97,6 +99,13 @@ def divisor(value: int) -> structs.Divisor:
     return structs.Divisor(value=value, reciprocal=ceil_div(2 ** (31 + shift), value), shift=shift)
 
 
+def page_table(operands: Operands) -> structs.PageTable:
+    if (table := operands.page_table) is None:
+        return _NO_PAGES
+    pages, _, page_size, _ = operands.key.shape
+    return structs.PageTable(Address("page_table"), table.stride(0), table.shape[1], pages, divisor(page_size))
+
+
 def _span(name: str, start: Tensor | None, end: Tensor | None) -> structs.Span:
     if start is None and end is None:
         return _OPEN
@@ -112,7 +121,7 @@ class Grid:
         self.operands, self.is_transposed, self.is_union = operands, transposed, variant.union
         columns = _span("key", operands.key_start, operands.key_end)
         rows = _span("query", operands.query_start, operands.query_end)
-        row_count, column_count = operands.query.shape[2], operands.key.shape[2]
+        row_count, column_count = operands.query.shape[2], operands.k_len
         lowest, highest = operands.min_diagonal, operands.max_diagonal
         start, end = operands.row_start, operands.row_end
         if transposed:
@@ -183,11 +192,19 @@ class Grid:
         return self.blocks.listed_rows * self.blocks.listed_height // tile_rows
 
     def schedule(
-        self, kernel: Kernel, heads: range, counter: Pointer, *, splits: int = 1, ranks: range | None = None
+        self,
+        kernel: Kernel,
+        heads: range,
+        counter: Pointer,
+        *,
+        splits: int = 1,
+        ranks: range | None = None,
+        bundle: int = 1,
     ) -> tuple[int, structs.TileScheduler]:
         """How many blocks to launch, and their scheduler, which may use `counter`.
 
-        They take `heads` of the batch × heads, and `ranks` of each one's row tiles, by default all.
+        They take `heads` of the batch × heads, and `ranks` of each one's row tiles, by default all. With a `bundle`,
+        each of `heads` is the first of so many.
         """
         query, key, value = self.operands[:3]
         card, heads_per_key_head = properties_of(query.get_device()), query.shape[1] // key.shape[1]
@@ -201,7 +218,7 @@ class Grid:
         if self.is_positional or self.is_listed:
             # As many heads as keep what streams past in L2, of which each half of the chip caches its own copy.
             head_bytes = self.intervals.column_count * (key.shape[3] + value.shape[3]) * key.element_size()
-            head_bytes = 2 * head_bytes if self.is_transposed else head_bytes // heads_per_key_head
+            head_bytes = 2 * bundle * head_bytes if self.is_transposed else head_bytes // heads_per_key_head
             heads_per_group = max(1, min(card.L2_cache_size // 3 // max(1, head_bytes), len(heads)))
         full_groups, left_over = divmod(len(heads), heads_per_group)
         return blocks, structs.TileScheduler(
@@ -219,4 +236,5 @@ class Grid:
             heads=divisor(query.shape[1]),
             heads_per_key_head=divisor(heads_per_key_head),
             splits=divisor(splits),
+            bundle=divisor(bundle),
         )

@@ -3,6 +3,7 @@
 
 struct Params {
   Outputs outputs;
+  const Range* parts;  // each row's partial results; if null, every row has `splits` of them
   float scale;
   int splits, heads, rows, period, packed_heads, flat_rows;
 };
@@ -14,11 +15,13 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
   const int row = flat_row % p.rows, head = flat_row / p.rows % p.heads, batch = flat_row / p.rows / p.heads;
   grid_dependency_wait();
   if (flat_row >= p.flat_rows) return;
-  const SoftmaxStats* parts = to.partial_stats + flat_row * p.splits;
-  const float* partials = to.partial_outputs + flat_row * p.splits * to.value_dim + 2 * pair;
+  const Range own = p.parts ? p.parts[flat_row] : Range{flat_row * p.splits, (flat_row + 1) * p.splits};
+  const int splits = own.end - own.start;
+  const SoftmaxStats* parts = to.partial_stats + own.start;
+  const float* partials = to.partial_outputs + int64_t(own.start) * to.value_dim + 2 * pair;
 
   float bias_shift = HAS_BIAS ? minus_infinity() : 0;
-  for (int split = 0; HAS_BIAS && split < p.splits; ++split)
+  for (int split = 0; HAS_BIAS && split < splits; ++split)
     if (parts[split].row_max != minus_infinity()) bias_shift = fmaxf(bias_shift, parts[split].bias_shift);
   if (bias_shift == minus_infinity()) bias_shift = 0;
 
@@ -26,12 +29,12 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
   constexpr int kBatch = 16;
   float row_max = minus_infinity(), total = 0;
   float2 sum = {}, exact_sum = {};
-  for (int first = 0; first < p.splits; first += kBatch) {
+  for (int first = 0; first < splits; first += kBatch) {
     SoftmaxStats stats[kBatch];
     float2 values[kBatch];
     float top = row_max;
     CUTE_UNROLL for (int i = 0; i < kBatch; ++i) {
-      const bool exists = first + i < p.splits;
+      const bool exists = first + i < splits;
       stats[i] = exists ? parts[first + i] : SoftmaxStats{minus_infinity()};
       values[i] = exists ? *reinterpret_cast<const float2*>(partials + (first + i) * to.value_dim) : float2{};
       if (HAS_BIAS) stats[i].row_max += stats[i].bias_shift - bias_shift;

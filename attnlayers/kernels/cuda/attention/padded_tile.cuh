@@ -4,15 +4,16 @@
 #include <cute/arch/copy_sm80.hpp>
 
 #include "../common/fragment.cuh"
+#include "page_table.cuh"
 
 INLINE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }
 
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, int kItemBytes = kElementBytes>
 struct PaddedTile {
-  static constexpr int kRowBytes = kColumns * kElementBytes;
+  static constexpr int kRowBytes = kColumns * kItemBytes;
   // An odd number of 16-byte pieces puts any eight neighbouring rows in different banks.
   static constexpr int kPitch = kRowBytes + 16;
   static_assert(kPitch / 16 % 2 == 1);
@@ -46,6 +47,27 @@ struct PaddedTile {
     }
   }
 
+  // Likewise from a pool of pages, with one look at the table for each piece of a page.
+  INLINE void load_pages(const View& pool, const PageTable& table, int batch, int head, int first_row, Range real,
+                         int dim) {
+    constexpr int kRowStep = THREADS / kLanes, kStride = kRowStep < kPagePiece ? kPagePiece : kRowStep;
+    const int own_row = threadIdx.x / kLanes, own_offset = threadIdx.x % kLanes * 16;
+    const int width = dim * kItemBytes - own_offset;
+    const Range kept = real.relative_to(first_row + own_row);
+#pragma unroll kRowBytes> 256 ? 1 : kRows
+    for (int piece = 0; piece < kRows; piece += kStride) {
+      if (kRows % kStride && own_row + piece >= kRows) break;
+      const Slot slot = table.locate(batch, first_row + own_row + piece);
+      const char* source = pool.row(slot.page, head, slot.row) + own_offset;
+      CUTE_UNROLL for (int row = 0; row < kStride; row += kRowStep, source += kRowStep * pool.row_stride)
+          CUTE_UNROLL for (int offset = 0; offset < kRowBytes; offset += kLanes * 16)
+              cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
+                  *reinterpret_cast<const uint4*>(source + offset),
+                  *reinterpret_cast<uint4*>(bytes + (own_row + piece + row) * kPitch + own_offset + offset),
+                  offset < width && kept.covers(piece + row, 1));
+    }
+  }
+
   // Likewise by any kThreads threads, with row r from `source_row(r)`, or zeros if that is negative.
   template <int kThreads, class SourceRow>
   INLINE void gather(const View& from, const Corner& corner, int dim, int thread, SourceRow source_row) {
@@ -63,7 +85,7 @@ struct PaddedTile {
 
   // The part from this corner on. Constant steps from there become the instructions' offsets, and take no registers.
   INLINE const PaddedTile& from(int row, int column = 0) const {
-    return *reinterpret_cast<const PaddedTile*>(bytes + (row * kPitch + column * kElementBytes));
+    return *reinterpret_cast<const PaddedTile*>(bytes + (row * kPitch + column * kItemBytes));
   }
 
   template <int kThreads>

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...operands import TENSORS, BackwardPass, ForwardPass, InputGradients, Operands, Results, Upstream
 from ..jit.toolchain import architecture_of
 from .backward import Backward
+from .decode import may_be_latent
 from .family import Family
 from .forward import Forward, ForwardChoice, forward_operands
 from .tensors import Buffer, readable, saved_floats, with_aligned_rows
@@ -22,6 +23,20 @@ def _has_copies(given: Sequence[Any], used: Sequence[Any]) -> bool:
 
 
 def forward_pass(family: Family, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:
+    if not may_be_latent(like):
+        return _forward_pass(family, like, return_lse, saves)
+    scalars, by_sharing = like[TENSORS:], {}
+
+    def run(tensors: Sequence[Any]) -> Results:
+        """No layout says whether two tensors are the same memory."""
+        if (shares := tensors[1].data_ptr() == tensors[2].data_ptr()) not in by_sharing:
+            by_sharing[shares] = _forward_pass(family, Operands.of(tensors, scalars), return_lse, saves)
+        return by_sharing[shares](tensors)
+
+    return run
+
+
+def _forward_pass(family: Family, like: Operands, return_lse: bool, saves: bool) -> ForwardPass:
     used = forward_operands(like)
     run = Forward(family, architecture_of(like.query.get_device()), like, used, return_lse, saves).run
     if used is like or not _has_copies(like[:TENSORS], used[:TENSORS]):

@@ -29,11 +29,12 @@ class Kernel(NamedTuple):
     layout: Layout
 
 
-def _kernel(
-    family: Family, direction: str, params: type, variant: Variant, layout: Layout, detail: str, **own: int | str
+def make_kernel(
+    family: Family, source: Path, params: type, variant: Variant, layout: Layout, detail: str, **own: int | str
 ) -> Kernel:
-    tiling = layout.tiling
-    threads = 32 * tiling.warps + family.producer_threads
+    """`source` is the family's own, or one that the families share."""
+    tiling, direction, is_own = layout.tiling, source.stem, source.parent == family.folder
+    threads = 32 * tiling.warps + family.producer_threads * is_own
     macros: Macros = {
         "HEAD_DIM": variant.head_dim,
         "VALUE_DIM": variant.value_dim,
@@ -46,6 +47,7 @@ def _kernel(
         "SPARSE": int(variant.sparse),
         "LISTS_MASK": int(variant.lists_mask),
         "UNION_PARTS": MOST_PARTS if variant.union else 1,
+        "BUNDLED": int(variant.bundled),
         "TERM": variant.term.value,
         "LAST_TILE_FIRST": int(variant.term is Term.SLOPE and direction == "forward"),
         "TILE_Q": tiling.tile_q,
@@ -60,8 +62,8 @@ def _kernel(
         **own,
     }
     program = make_program(
-        source=family.folder / f"{direction}.cu",
-        name=f"{family.folder.name}_{direction}",
+        source=source,
+        name=f"{family.folder.name}_{direction}" if is_own else direction,
         params=params,
         target=family.target(variant.architecture),
         dtype=variant.dtype,
@@ -76,23 +78,23 @@ def _kernel(
 @functools.cache
 def forward_kernel(family: Family, variant: Variant, size: SizeClass, saves: bool = False) -> Kernel:
     """`saves` says that a backward pass may follow."""
-    has_residual = saves and variant.dtype.itemsize == 2
+    variant, has_residual = variant.for_forward(), saves and variant.dtype.itemsize == 2
     layout, detail = family.forward_layout(variant, size), f"{size.value} sizes" + " in training" * has_residual
-    return _kernel(
-        family, "forward", family.forward_params, variant, layout, detail, OWNS_KEYS=0, RESIDUAL=int(has_residual)
-    )
+    macros = {"OWNS_KEYS": 0, "RESIDUAL": int(has_residual), "PAGED": int(variant.paged)}
+    return make_kernel(family, family.folder / "forward.cu", family.forward_params, variant, layout, detail, **macros)
 
 
 @functools.cache
 def backward_kernel(family: Family, variant: Variant, gradients: Gradients, bias_gradient: BiasGradient) -> Kernel:
     variant = variant.for_backward()
+    able = [other for other in (family, *FAMILIES) if other.has_backward(variant, gradients)]
+    family = family_for(variant.architecture, variant.dtype, able)
     if gradients is Gradients.QUERIES:
-        able = [other for other in (family, *FAMILIES) if other.has_query_kernel]
-        family, bias_gradient = family_for(variant.architecture, variant.dtype, able), BiasGradient.NONE
-        variant = variant._replace(learns_term=variant.learns_term and variant.term is Term.VECTORS)
-    return _kernel(
+        variant = variant._replace(learns_term=variant.learns_term and variant.term is Term.VECTORS, bundled=False)
+        bias_gradient = BiasGradient.NONE
+    return make_kernel(
         family,
-        "backward",
+        family.folder / "backward.cu",
         family.backward_params,
         variant,
         family.backward_layout(variant, gradients),
@@ -104,9 +106,10 @@ def backward_kernel(family: Family, variant: Variant, gradients: Gradients, bias
     )
 
 
-def backward_launches(dtype: torch.dtype, deterministic: bool) -> tuple[Gradients, ...]:
-    """In float32 the products are slow enough that a kernel of its own for dQ costs little."""
-    return (Gradients.KEYS, Gradients.QUERIES) if deterministic or dtype == torch.float32 else (Gradients.ALL,)
+def backward_launches(variant: Variant, deterministic: bool) -> tuple[Gradients, ...]:
+    """A kernel of its own for dQ costs little beside float32's slow products, or the additions of wide heads."""
+    is_apart = deterministic or variant.dtype == torch.float32 or variant.is_wide
+    return (Gradients.KEYS, Gradients.QUERIES) if is_apart else (Gradients.ALL,)
 
 
 @functools.cache

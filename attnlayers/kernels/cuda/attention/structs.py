@@ -105,6 +105,7 @@ class TileScheduler(NamedTuple):
     heads: Divisor
     heads_per_key_head: Divisor
     splits: Divisor
+    bundle: Divisor
 
 
 class Outputs(NamedTuple):
@@ -133,12 +134,21 @@ class TermGradients(NamedTuple):
     diagonals: int
 
 
+class PageTable(NamedTuple):
+    entries: Pointer
+    stride: int
+    columns: int
+    pages: int
+    page_size: Divisor
+
+
 class ForwardCall(NamedTuple):
     visibility: Visibility
     scoring: Scoring
     dropout: Dropout
     scheduler: TileScheduler
     outputs: Outputs
+    pages: PageTable
 
 
 class BackwardCall(NamedTuple):
@@ -180,6 +190,7 @@ class ListTiles(NamedTuple):
 
 class MergeSplits(NamedTuple):
     outputs: Outputs
+    parts: Pointer
     scale: float
     splits: int
     heads: int

@@ -47,7 +47,7 @@ class Buffer(NamedTuple):
 
 
 class Gradient:
-    """An input's gradient. The kernels write one for each query head, in padded rows, so it may need finishing."""
+    """An input's gradient. The kernels write so many `heads` of it, in padded rows, so it may need finishing."""
 
     def __init__(self, given: Tensor, used: Tensor, heads: int) -> None:
         batch, own_heads, length, dim = used.shape
@@ -74,8 +74,10 @@ def _view(data: Address, shape: tuple[int, ...], strides: tuple[int, ...], size:
     )
 
 
-def view(name: str, tensor: Tensor | None) -> View:
-    return NO_VIEW if tensor is None else _view(Address(name), tensor.shape, tensor.stride(), tensor.element_size())
+def view(name: str, tensor: Tensor | None, offset: int = 0) -> View:
+    if tensor is None:
+        return NO_VIEW
+    return _view(Address(name, offset), tensor.shape, tensor.stride(), tensor.element_size())
 
 
 def pointer(name: str, tensor: Tensor | None) -> Pointer:
@@ -152,5 +154,6 @@ _CONVERSIONS: list[tuple[str, Callable[[Tensor], Tensor]]] = [
     *((name, _as_plane) for name in ("bias", "dense")),
     ("sinks", lambda sinks: sinks.float().contiguous()),
     *((name, Tensor.contiguous) for name in _SPANS),
+    ("page_table", lambda table: table.int() if table.stride(1) == 1 else table.int().contiguous()),
 ]
 _WITH_VECTORS = [*_CONVERSIONS, ("table", with_aligned_rows), ("table_query", with_aligned_rows)]

@@ -44,7 +44,7 @@ class TileLists:
             min_diagonal=intervals.min_diagonal - intervals.row_count * is_packed,
             max_diagonal=intervals.max_diagonal,
             q_len=grid.operands.query.shape[2],
-            k_len=grid.operands.key.shape[2],
+            k_len=grid.operands.k_len,
             tile_q=tile_q,
             tile_k=tile_k,
             rows_are_keys=grid.is_transposed,

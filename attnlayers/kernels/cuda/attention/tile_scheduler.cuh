@@ -1,24 +1,12 @@
 // The tile scheduler. A work tile is one tile of rows of one head; this decides which comes when, and which column
 // tiles it visits.
 #pragma once
+#include "divisor.cuh"
 #include "visibility.cuh"
 
 constexpr bool kOwnsKeys = OWNS_KEYS;
+constexpr bool kBundled = BUNDLED;
 constexpr bool kLastTileFirst = LAST_TILE_FIRST;  // so that a row's maximum need not rise with every tile
-
-// Divides numbers below 2^31 by one product. The hardware has none, and dividing would outlast a short work tile.
-struct Divisor {
-  unsigned value, reciprocal, shift;
-
-  struct Result {
-    int quotient, remainder;
-  };
-
-  INLINE Result divide(unsigned number) const {
-    const unsigned quotient = __umulhi(2 * number, reciprocal) >> shift;
-    return {int(quotient), int(number - quotient * value)};
-  }
-};
 
 // Work tiles run through groups of heads whose columns fit in L2 together, and within a group the longest come first.
 struct TileScheduler {
@@ -31,11 +19,17 @@ struct TileScheduler {
   Divisor work_per_group, heads_per_group, heads_in_last_group;
   Divisor heads, heads_per_key_head;
   Divisor splits;  // split-KV: work tiles that share one tile of rows, each taking some of its columns
+  Divisor bundle;  // in GQA's backward pass, neighbouring heads that one block takes in turn, to sum their dK and dV
 
   // Called by a whole warp.
   INLINE int work_after(int index) const {
     if (!next_work) return index + gridDim.x;
     return gridDim.x + uniform(lane() == 0 ? atomicAdd(next_work, 1) : 0);
+  }
+
+  INLINE int bundle_size() const { return kBundled ? bundle.value : 1; }
+  INLINE Divisor::Result place_in_bundle(int head) const {
+    return kBundled ? bundle.divide(head) : Divisor::Result{head, 0};
   }
 
   INLINE int batch_head(int batch, int head) const { return batch * heads.value + head; }
@@ -108,8 +102,16 @@ struct WorkTileInfo {
   }
 
   // Called by a whole warp, which all get the work tile back. It visits the tiles that any row sees.
-  INLINE WorkTile<kTileColumns> fill(const TileScheduler& scheduler, const Visibility& visibility, int index) {
-    const auto [batch, head, rank, split] = scheduler.locate(index);
+  INLINE WorkTile<kTileColumns> fill(const TileScheduler& scheduler, const Visibility& visibility, int index,
+                                     int member = 0) {
+    TileScheduler::Place place = scheduler.locate(index);
+    place.head += member;  // of its bundle
+    return fill(scheduler, visibility, place, index);
+  }
+
+  INLINE WorkTile<kTileColumns> fill(const TileScheduler& scheduler, const Visibility& visibility,
+                                     TileScheduler::Place place, int index = 0) {
+    const auto [batch, head, rank, split] = place;
     const Intervals& intervals = visibility.intervals;
     WorkTile<kTileColumns> next = {batch, head};
     next.row = kTileRows * row_tile(visibility.blocks, batch, head, kOwnsKeys ? scheduler.first_rank + rank : rank,

@@ -9,7 +9,8 @@ from ...scoring import Scoring
 from ..common import round_up
 from ..jit.compiler import Target
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
+NARROW_DIM = 256  # the widest in float32, and the most values that a forward launch takes
 MAX_VECTOR_TERM_DIM = 128
 _SCALE_ONLY = Scoring(1.0).functor
 
@@ -71,11 +72,17 @@ class Variant(NamedTuple):
     fine: bool = False  # whether the listed blocks are multiples of only 64
     union: bool = False
     term: Term = Term.NONE
-    learns_term: bool = False  # only in the backward pass
+    paged: bool = False  # only in the forward pass
+    learns_term: bool = False  # these two only in the backward pass
+    bundled: bool = False  # whether a block sums dK and dV over several query heads
 
     @property
     def shared_limit(self) -> int:
         return Target(self.architecture).shared_limit
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.head_dim, self.value_dim) > NARROW_DIM
 
     @property
     def transforms_scores(self) -> bool:
@@ -107,11 +114,19 @@ class Variant(NamedTuple):
             return False
         return {self.bias, self.mask} <= {Varies.ABSENT, Varies.BY_KEY} and not (self.transforms_scores or self.dropout)
 
+    def for_forward(self) -> "Variant":
+        """Wide values take several launches, each of which computes the scores again."""
+        if self.value_dim <= NARROW_DIM:
+            return self
+        return self._replace(value_dim=round_up(self.value_dim // -(-self.value_dim // NARROW_DIM), 64))
+
     def for_backward(self) -> "Variant":
-        """The backward kernels have one width for both dims, and fewer widths, since they cut tiles in halves."""
+        """The backward kernels have fewer widths, since they cut tiles in parts; up to 128, one for both dims."""
         dim = max(self.head_dim, self.value_dim)
+        if dim > 128:
+            return self._replace(head_dim=round_up(self.head_dim, 64), value_dim=round_up(self.value_dim, 64))
         if self.dtype != torch.float32 or dim > 64 or self.term is Term.VECTORS:
-            dim = round_up(dim, 32 if dim <= 128 else 64)
+            dim = round_up(dim, 32)
         return self._replace(head_dim=dim, value_dim=dim)
 
     def __str__(self) -> str:
@@ -129,10 +144,12 @@ class Variant(NamedTuple):
             + ["dropout"] * self.dropout
             + ["fine block lists" if self.fine else "block lists"] * self.sparse
             + ["a union"] * self.union
+            + ["pages"] * self.paged
+            + ["grouped heads"] * self.bundled
             + [f"a{' learned' * self.learns_term} position term of {words(self.term)}"] * (self.term is not Term.NONE)
         )
 
 
 def padded_dim(head_dim: int, dtype: torch.dtype) -> int:
     """The tensor cores work through 32 bytes of a row at a time."""
-    return round_up(head_dim, 32 // dtype.itemsize)
+    return round_up(head_dim, 64 if head_dim > NARROW_DIM else 32 // dtype.itemsize)

@@ -22,13 +22,18 @@ struct alignas(1024) Tile {
 
   // Called by one warp. What lies beyond the tensor arrives as zeros.
   INLINE void load(const TensorMap& map, Barrier& landed, int batch, int head, int row, int column = 0) {
-    // With few queries each key is read once, and should not push anything out of L2.
-    constexpr uint64_t kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
-    constexpr uint64_t kEviction = EVICTS_FIRST ? kEvictFirst : kEvictNormal;
     if (!cute::elect_one_sync()) return;
     landed.arrive_and_expect_tx(sizeof(slabs));
-    CUTE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) cute::SM90_TMA_LOAD_4D::copy(
-        &map, reinterpret_cast<uint64_t*>(&landed), kEviction, slabs[slab], column + slab * kSlab, row, head, batch);
+    load_box(0, map, landed, batch, head, row, column);
+  }
+
+  // Likewise in pieces of kPiece rows. Lane n loads piece n, from a place of its own.
+  template <int kPiece>
+  INLINE void load_pieces(const TensorMap& map, Barrier& landed, int batch, int head, int row) {
+    if (lane() == 0) landed.arrive_and_expect_tx(sizeof(slabs));
+    __syncwarp();
+    if (lane() < kRows / kPiece) load_box(lane() * kPiece, map, landed, batch, head, row, 0);
+    __syncwarp();
   }
 
   // Called by one warp. The swizzle moves data only within a row.
@@ -58,11 +63,22 @@ struct alignas(1024) Tile {
     };
   }
   // `first_column` starts a slab.
-  INLINE auto summed_over_rows(int first_column = 0) const {
-    return [start = descriptor(slabs[first_column / kSlab])](int depth) { return start + depth * kRowBytes / 16; };
+  INLINE auto summed_over_rows(int first_column = 0, int first_row = 0) const {
+    return [start = descriptor(slabs[first_column / kSlab] + first_row * kRowBytes)](int depth) {
+      return start + depth * kRowBytes / 16;
+    };
   }
 
  private:
+  INLINE void load_box(int tile_row, const TensorMap& map, Barrier& landed, int batch, int head, int row, int column) {
+    // With few queries each key is read once, and should not push anything out of L2.
+    constexpr uint64_t kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;
+    constexpr uint64_t kEviction = EVICTS_FIRST ? kEvictFirst : kEvictNormal;
+    CUTE_UNROLL for (int slab = 0; slab < kSlabs; ++slab)
+        cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&landed), kEviction,
+                                     slabs[slab] + tile_row * kRowBytes, column + slab * kSlab, row, head, batch);
+  }
+
   static INLINE uint64_t descriptor(const char* start) {
     constexpr uint64_t kSwizzle = kSlab == 64 ? 1 : kSlab == 32 ? 2 : 3;
     constexpr uint64_t kLayout = uint64_t(kSlabBytes / 16) << 16 | uint64_t(8 * kRowBytes / 16) << 32 | kSwizzle << 62;
@@ -85,10 +101,17 @@ struct ZeroingLoader {
   INLINE void load(AnyTile& tile, const TensorMap& map, Barrier& filled, int batch, int head, int row, Range real,
                    int length) {
     const bool has_padding = !real.covers(row, min(AnyTile::kHeight, length - row));
-    tile.load(map, has_padding ? landed : filled, batch, head, row);
+    load(tile, filled, has_padding, real.relative_to(row),
+         [&](Barrier& barrier) { tile.load(map, barrier, batch, head, row); });
+  }
+
+  // start(barrier) starts the copy.
+  template <class AnyTile, class Start>
+  INLINE void load(AnyTile& tile, Barrier& filled, bool has_padding, Range kept, Start start) {
+    start(has_padding ? landed : filled);
     if (!has_padding) return;
     landed.wait(turn++ & 1);
-    tile.zero_rows_outside(real.relative_to(row));
+    tile.zero_rows_outside(kept);
     arrive_for_warp(filled);
   }
 };

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....operands import Operands
+from ....operands import PAGE_PIECE, Operands
 from ...common import SM90A
 from ...jit.compiler import Target
 from ...jit.structs import Address, TensorMap
@@ -32,7 +32,7 @@ class BackwardParams(NamedTuple):
     call: BackwardCall
 
 
-def _tensor_map(name: str, tensor: Tensor, box_columns: int, box_rows: int) -> TensorMap:
+def _tensor_map(name: str, tensor: Tensor, box_columns: int, box_rows: int, offset: int = 0) -> TensorMap:
     (batch, heads, rows, columns), (batch_stride, head_stride, row_stride, _) = tensor.shape, tensor.stride()
     # The stride of a dim of size 1 may be anything, but the driver checks it.
     strides = (
@@ -40,7 +40,7 @@ def _tensor_map(name: str, tensor: Tensor, box_columns: int, box_rows: int) -> T
         2 * head_stride if heads > 1 else 16,
         2 * batch_stride if batch > 1 else 16,
     )
-    return TensorMap(Address(name), (columns, rows, heads, batch), strides, box_columns, box_rows)
+    return TensorMap(Address(name, offset), (columns, rows, heads, batch), strides, box_columns, box_rows)
 
 
 class Hopper(Family):
@@ -49,10 +49,12 @@ class Hopper(Family):
     is_persistent = True
     producer_threads = 128
     blocks_per_sm = 1
-    has_query_kernel = False
 
     def runs(self, architecture: int, dtype: torch.dtype) -> bool:
         return architecture == 90 and dtype != torch.float32
+
+    def has_backward(self, variant: Variant, gradients: Gradients) -> bool:
+        return gradients is not Gradients.QUERIES and not variant.is_wide
 
     def target(self, architecture: int) -> Target:
         return SM90A
@@ -66,12 +68,15 @@ class Hopper(Family):
     def backward_layout(self, variant: Variant, gradients: Gradients) -> Layout:
         return tiling.backward(variant)
 
-    def forward_arguments(self, layout: Layout, operands: Operands, call: ForwardCall) -> ForwardParams:
+    def forward_arguments(
+        self, layout: Layout, operands: Operands, call: ForwardCall, value_offset: int
+    ) -> ForwardParams:
         tiles, _, macros = layout
+        box_keys = tiles.tile_k if operands.page_table is None else PAGE_PIECE
         return ForwardParams(
             query=_tensor_map("query", operands.query, macros["HEAD_SLAB"], tiles.tile_q),
-            key=_tensor_map("key", operands.key, macros["HEAD_SLAB"], tiles.tile_k),
-            value=_tensor_map("value", operands.value, macros["VALUE_SLAB"], tiles.tile_k),
+            key=_tensor_map("key", operands.key, macros["HEAD_SLAB"], box_keys),
+            value=_tensor_map("value", operands.value, macros["VALUE_SLAB"], box_keys, value_offset),
             call=call,
         )
 
@@ -79,11 +84,10 @@ class Hopper(Family):
         self, layout: Layout, operands: Operands, grad_out: Tensor, call: BackwardCall
     ) -> BackwardParams:
         tiles, _, macros = layout
-        owned, streamed = (macros["OWNED_SLAB"], tiles.tile_k), (macros["STREAMED_SLAB"], tiles.tile_q)
         return BackwardParams(
-            query=_tensor_map("query", operands.query, *streamed),
-            key=_tensor_map("key", operands.key, *owned),
-            value=_tensor_map("value", operands.value, *owned),
-            grad_out=_tensor_map("grad_out", grad_out, *streamed),
+            query=_tensor_map("query", operands.query, macros["QUERY_SLAB"], tiles.tile_q),
+            key=_tensor_map("key", operands.key, macros["KEY_SLAB"], tiles.tile_k),
+            value=_tensor_map("value", operands.value, macros["VALUE_SLAB"], tiles.tile_k),
+            grad_out=_tensor_map("grad_out", grad_out, macros["GRAD_OUT_SLAB"], tiles.tile_q),
             call=call,
         )

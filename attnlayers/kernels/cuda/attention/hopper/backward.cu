@@ -2,23 +2,29 @@
 // registers, and adds its share of dQ to the workspace.
 //
 // With 128 keys, each of the two consumers takes 64 of them. Wider heads leave registers for only 64 keys: then each
-// consumer takes half of the queries for the scores, and half of the columns of dK and dV.
+// consumer takes half of the queries for the scores, and half of the columns of dK and dV. In between, a consumer keeps
+// its 64 keys by taking the queries in two passes.
 #include "../backward_rows.cuh"
 #include "work_queue.cuh"
 #include "ping_pong.cuh"
 #include "../../common/tma_tile.cuh"
 #include "../../common/wgmma.cuh"
 
-constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kDim = HEAD_DIM;
+constexpr int kTileQ = TILE_Q, kTileK = TILE_K;
 constexpr bool kSharesKeys = kTileK == 64;
 constexpr bool kAddsQuery = ADDS_QUERY;
 constexpr bool kPostsScores = kSharesKeys || kAddsQuery;
 // Of the products that one consumer computes.
-constexpr int kScoreColumns = SCORE_COLUMNS, kKeyColumns = KEY_COLUMNS, kQueryColumns = QUERY_COLUMNS;
+constexpr int kScoreColumns = SCORE_COLUMNS, kKeyColumns = KEY_COLUMNS, kValueColumns = VALUE_COLUMNS,
+              kQueryColumns = QUERY_COLUMNS;
+constexpr int kPasses = kSharesKeys ? 1 : kTileQ / kScoreColumns;
+constexpr bool kOverlapsQuery = OVERLAPS;  // whether dQ's product has registers beside those of dK and dV
 
 using ScoreMma = WGMMA(SCORE_COLUMNS, ELEMENT, SS)<gmma::Major::K, gmma::Major::K>;
 using KeyMma = WGMMA(KEY_COLUMNS, ELEMENT, RS)<gmma::Major::K, gmma::Major::MN>;
 using SharedKeyMma = WGMMA(KEY_COLUMNS, ELEMENT, SS)<gmma::Major::K, gmma::Major::MN>;
+using ValueMma = WGMMA(VALUE_COLUMNS, ELEMENT, RS)<gmma::Major::K, gmma::Major::MN>;
+using SharedValueMma = WGMMA(VALUE_COLUMNS, ELEMENT, SS)<gmma::Major::K, gmma::Major::MN>;
 using QueryMma = WGMMA(QUERY_COLUMNS, ELEMENT, SS)<gmma::Major::MN, gmma::Major::MN>;
 using Rows = BackwardRows<kTileQ, kTileK, kScoreColumns>;
 using Work = WorkTile<kTileQ>;
@@ -29,8 +35,10 @@ struct Params {
 };
 
 struct Shared {
-  Tile<kTileK, kDim, OWNED_SLAB> keys[OWNED_STAGES], values[OWNED_STAGES];
-  Tile<kTileQ, kDim, STREAMED_SLAB> queries[STAGES], grad_outs[STAGES];
+  Tile<kTileK, HEAD_DIM, KEY_SLAB> keys[OWNED_STAGES];
+  Tile<kTileK, VALUE_DIM, VALUE_SLAB> values[OWNED_STAGES];
+  Tile<kTileQ, HEAD_DIM, QUERY_SLAB> queries[STAGES];
+  Tile<kTileQ, VALUE_DIM, GRAD_OUT_SLAB> grad_outs[STAGES];
   // Two slots of transposed d scores, and after them, if the consumers share keys, two of weights.
   Tile<kTileK, kTileQ, 64> posted[kSharesKeys ? 4 : 2];
   Rows::Statistics statistics[STAGES];
@@ -93,24 +101,25 @@ struct Consumer {
   unsigned key_turn = 0, turn = 0;
 
   INLINE void run() {
+    Fragment<kKeyColumns> grad_key = {};
+    Fragment<kValueColumns> grad_value = {};
     Rows::prepare(shared.term_scratch);
     shared.queue.follow([&](const Work& work,
                             const auto& info) { return Rows(call, work, info, first_key() + warp_row, first_query()); },
                         [&](const Work& work, Rows& rows) {
-                          Fragment<kKeyColumns> grad_key = {}, grad_value = {};
                           if (work.steps > 0) differentiate(work, rows, grad_key, grad_value);
-                          rows.store(grad_key, grad_value, first_key_column());
+                          rows.store(grad_key, grad_value, column_part());
                         });
   }
 
  private:
   INLINE int first_key() const { return kSharesKeys ? 0 : 64 * ping_pong.group; }
   INLINE int first_query() const { return kSharesKeys ? kScoreColumns * ping_pong.group : 0; }
-  INLINE int first_key_column() const { return kSharesKeys ? kKeyColumns * ping_pong.group : 0; }
+  INLINE int column_part() const { return kSharesKeys ? ping_pong.group : 0; }
 
   // dQ needs both consumers' d scores. It is computed one step late, so that neither waits for the other.
   INLINE void differentiate(const Work& work, Rows& rows, Fragment<kKeyColumns>& grad_key,
-                            Fragment<kKeyColumns>& grad_value) {
+                            Fragment<kValueColumns>& grad_value) {
     const auto& keys = shared.keys[shared.key_pipeline.slot(key_turn)];
     const auto& values = shared.values[shared.key_pipeline.slot(key_turn)];
     const int query_row = kTileQ == 128 ? 64 * ping_pong.group : 0,
@@ -127,41 +136,32 @@ struct Consumer {
       shared.posted_pipeline.consumer_release(turn - 1);
       call.workspace.add_to_query(grad_query, rows.batch_head(), previous_query + query_row + warp_row, query_column);
     };
+    auto finish_previous_query = [&] {
+      Fragment<kQueryColumns> grad_query;
+      issue_previous_query(grad_query);
+      cute::warpgroup_wait<0>();
+      add_previous_query(grad_query);
+    };
 
     shared.key_pipeline.consumer_wait(key_turn);
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int query = work.column_at(step), slot = shared.query_pipeline.slot(turn);
-      const auto &queries = shared.queries[slot], &grad_outs = shared.grad_outs[slot];
-      Fragment<kScoreColumns> scores, grad_weights;
+      const auto& queries = shared.queries[slot];
+      const auto& grad_outs = shared.grad_outs[slot];
       Operand<kScoreColumns> weights, grad_scores;
 
-      shared.query_pipeline.consumer_wait(turn);
-      issue_product<ScoreMma, kDim>(scores, keys.summed_over_columns(first_key()),
-                                    queries.summed_over_columns(first_query()));
-      issue_product<ScoreMma, kDim>(grad_weights, values.summed_over_columns(first_key()),
-                                    grad_outs.summed_over_columns(first_query()));
-      if (step > 0) ping_pong.pass(PingPongOn::kMma);
-      cute::warpgroup_wait<0>();
-      pin(scores);
-      pin(grad_weights);
-      const auto& planes = shared.queue.await_planes(turn);
-      if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
-      rows.differentiate(
-          {query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores, grad_weights},
-          weights, grad_scores);
-      if constexpr (!kLearnsVectors) shared.queue.release_planes(turn);
-      if constexpr (kPostsScores) post(weights, grad_scores);
-
       auto issue_keys = [&] {
-        const auto from_grad_outs = grad_outs.summed_over_rows(first_key_column());
-        const auto from_queries = queries.summed_over_rows(first_key_column());
+        const int first_row = kPasses > 1 ? rows.tile_column : 0;
+        const auto from_grad_outs = grad_outs.summed_over_rows(kValueColumns * column_part(), first_row);
+        const auto from_queries = queries.summed_over_rows(kKeyColumns * column_part(), first_row);
         if constexpr (kSharesKeys) {
           shared.posted_pipeline.consumer_wait(turn);
-          issue_product<SharedKeyMma, kTileQ>(grad_value, posted_weights().summed_over_columns(), from_grad_outs, true);
+          issue_product<SharedValueMma, kTileQ>(grad_value, posted_weights().summed_over_columns(), from_grad_outs,
+                                                true);
           issue_product<SharedKeyMma, kTileQ>(grad_key, shared.posted[turn % 2].summed_over_columns(), from_queries,
                                               true);
         } else {
-          issue_accumulate<KeyMma>(grad_value, weights, from_grad_outs);
+          issue_accumulate<ValueMma>(grad_value, weights, from_grad_outs);
           issue_accumulate<KeyMma>(grad_key, grad_scores, from_queries);
         }
       };
@@ -171,8 +171,34 @@ struct Consumer {
         pin(grad_value);
         if constexpr (!kSharesKeys) pin(weights), pin(grad_scores);
       };
+
+      shared.query_pipeline.consumer_wait(turn);
+      CUTE_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+        Fragment<kScoreColumns> scores, grad_weights;
+        if (pass > 0) issue_keys();
+        const int first = rows.tile_column = first_query() + pass * kScoreColumns;
+        // A shuffle hides that the passes' descriptors are the same. There are no registers to keep them in.
+        const int key_row = kPasses > 1 ? uniform(first_key()) : first_key();
+        issue_product<ScoreMma, HEAD_DIM>(scores, keys.summed_over_columns(key_row),
+                                          queries.summed_over_columns(first));
+        issue_product<ScoreMma, VALUE_DIM>(grad_weights, values.summed_over_columns(key_row),
+                                           grad_outs.summed_over_columns(first));
+        if (step > 0 && pass == 0) ping_pong.pass(PingPongOn::kMma);
+        if (pass > 0) await_keys();
+        else cute::warpgroup_wait<0>();
+        pin(scores);
+        pin(grad_weights);
+        const auto& planes = shared.queue.await_planes(turn);
+        if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
+        rows.differentiate(
+            {query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores, grad_weights},
+            weights, grad_scores);
+        if (!kLearnsVectors && pass == kPasses - 1) shared.queue.release_planes(turn);
+        if constexpr (kPostsScores) post(weights, grad_scores, first, pass);
+      }
+
       ping_pong.await(PingPongOn::kMma);
-      if (kAddsQuery && step > 0) {
+      if (kOverlapsQuery && kAddsQuery && step > 0) {
         Fragment<kQueryColumns> grad_query;
         issue_previous_query(grad_query);
         issue_keys();
@@ -184,21 +210,17 @@ struct Consumer {
         await_keys();
       }
       shared.query_pipeline.consumer_release_thread(turn);
+      if (!kOverlapsQuery && kAddsQuery && step > 0) finish_previous_query();
       if constexpr (kSharesKeys && !kAddsQuery) shared.posted_pipeline.consumer_release(turn);
       if constexpr (kLearnsVectors) {
         await_consumers();
-        rows.add_vector_gradients(step, planes, shared.term_scratch);
+        rows.add_vector_gradients(step, shared.queue.planes_of(turn), shared.term_scratch);
         shared.queue.release_planes(turn);
       }
       previous_query = query;
     }
     ping_pong.pass(PingPongOn::kMma);
-    if constexpr (kAddsQuery) {
-      Fragment<kQueryColumns> grad_query;
-      issue_previous_query(grad_query);
-      cute::warpgroup_wait<0>();
-      add_previous_query(grad_query);
-    }
+    if constexpr (kAddsQuery) finish_previous_query();
     shared.key_pipeline.consumer_release(key_turn++);
   }
 
@@ -206,10 +228,12 @@ struct Consumer {
 
   INLINE Tile<kTileK, kTileQ, 64>& posted_weights() const { return shared.posted[(kSharesKeys ? 2 : 0) + turn % 2]; }
 
-  INLINE void post(const Operand<kScoreColumns>& weights, const Operand<kScoreColumns>& grad_scores) {
-    shared.posted_pipeline.producer_acquire(turn);
-    shared.posted[turn % 2].store(grad_scores, first_key() + warp_row, first_query());
-    if constexpr (kSharesKeys) posted_weights().store(weights, warp_row, first_query());
+  INLINE void post(const Operand<kScoreColumns>& weights, const Operand<kScoreColumns>& grad_scores, int query,
+                   int pass) {
+    if (pass == 0) shared.posted_pipeline.producer_acquire(turn);
+    shared.posted[turn % 2].store(grad_scores, first_key() + warp_row, query);
+    if constexpr (kSharesKeys) posted_weights().store(weights, warp_row, query);
+    if (pass < kPasses - 1) return;
     cutlass::arch::fence_view_async_shared();
     shared.posted_pipeline.producer_commit(turn);
   }

@@ -42,15 +42,23 @@ struct Shared {
   }
 };
 
+// Where the lane's piece of a tile of keys lies. Looking that up overlaps the wait for a free stage.
+INLINE Slot own_piece(const Params& p, const Work& work, int key) {
+  return kPaged ? p.call.pages.locate(work.batch, key + lane() % (kTileK / kPagePiece) * kPagePiece) : Slot{};
+}
+
 // Their padding needs no cleaning: it only reaches scores that are then hidden.
 INLINE void load_queries_and_keys(const Params& p, Shared& shared) {
   unsigned query_turn = 0, turn = 0;
   shared.queue.start(p.call.scheduler, p.call.visibility, [&](const Work& work) {
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int key = work.column_at(step);
+      const Slot piece = own_piece(p, work, key);
       shared.key_pipeline.producer_acquire(turn);
-      shared.keys[shared.key_pipeline.slot(turn)].load(p.key, shared.key_pipeline.full_barrier(turn), work.batch,
-                                                       work.key_head, key);
+      auto& keys = shared.keys[shared.key_pipeline.slot(turn)];
+      Barrier& filled = shared.key_pipeline.full_barrier(turn);
+      if constexpr (kPaged) keys.load_pieces<kPagePiece>(p.key, filled, piece.page, work.key_head, piece.row);
+      else keys.load(p.key, filled, work.batch, work.key_head, key);
       if (step > 0) continue;
       // After the first keys, whose slot comes free sooner.
       shared.query_pipeline.producer_acquire(query_turn);
@@ -67,9 +75,19 @@ INLINE void load_values(const Params& p, Shared& shared) {
   shared.queue.follow([&](const Work& work) {
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int key = work.column_at(step);
+      const Slot piece = own_piece(p, work, key);
+      const Range real = work.real.columns;
       shared.value_pipeline.producer_acquire(turn);
-      loader.load(shared.values[shared.value_pipeline.slot(turn)], p.value, shared.value_pipeline.full_barrier(turn),
-                  work.batch, work.key_head, key, work.real.columns, p.call.visibility.intervals.column_count);
+      auto& values = shared.values[shared.value_pipeline.slot(turn)];
+      Barrier& filled = shared.value_pipeline.full_barrier(turn);
+      if constexpr (kPaged) {
+        loader.load(values, filled, !real.covers(key, kTileK), real.relative_to(key), [&](Barrier& landed) {
+          values.load_pieces<kPagePiece>(p.value, landed, piece.page, work.key_head, piece.row);
+        });
+      } else {
+        loader.load(values, p.value, filled, work.batch, work.key_head, key, real,
+                    p.call.visibility.intervals.column_count);
+      }
     }
   });
 }

@@ -10,7 +10,7 @@ from ..tiling import (
     term_scratch_bytes,
     work_info_bytes,
 )
-from ..variants import SizeClass, Term, Variant
+from ..variants import NARROW_DIM, SizeClass, Term, Variant
 
 # CUTLASS keeps the other instruction widths in a header that takes longer to parse.
 _COMMON_WIDTHS = {16, 32, 64, 96, 128, 192, 256}
@@ -32,7 +32,7 @@ def _layout(variant: Variant, tiling: Tiling, owns_keys: bool, tiles: int, width
     # The producers' and the consumers' registers together fill the multiprocessor's 64K.
     is_slim = variant.term in (Term.SLOPE, Term.VECTORS)  # whose producers manage with few
     has_planes = (variant._replace(term=Term.NONE) if is_slim else variant).has_planes
-    of_two = (40, 232) if has_planes or variant.sparse or variant.union else (24, 240)
+    of_two = (40, 232) if has_planes or variant.sparse or variant.union or variant.head_dim > NARROW_DIM else (24, 240)
     producers, computers = {1: (40, 216), 3: (32, 160), 4: (32, 112)}.get(consumers, of_two)
     macros |= {"CONSUMERS": consumers, "PRODUCER_REGISTERS": producers, "CONSUMER_REGISTERS": computers}
     macros |= {"PLANE_STAGES": tiling.plane_stages, "EVICTS_FIRST": int(consumers == 1 and not variant.fine)}
@@ -105,7 +105,13 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     # What memory is left lets the producers run ahead. With few queries, three stages already fill the memory system,
     # and more only lengthen its queues.
     depths = ((3, 1), (2, 1)) if consumers == 1 else ((4, 2), (2, 2), (2, 1))
-    tilings = (Tiling(64 * consumers, w, 4 * consumers, *depth) for w in widths if w <= widest for depth in depths)
+    tilings = (
+        Tiling(64 * fewer, w, 4 * fewer, *depth)
+        for fewer in (consumers, 1)  # the widest queries leave room for only 64 of them
+        for w in widths
+        if w <= widest
+        for depth in depths
+    )
     layouts = (forward_layout(variant, tiling) for tiling in tilings)
     if variant.fine and variant.value_dim <= 128 and not variant.has_planes:
         # A second block hides one's softmax, as a second consumer would.
@@ -116,26 +122,31 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
 
 
 def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
-    dim, shares_keys = variant.head_dim, tiling.tile_k == 64
-    score_columns = tiling.tile_q // 2 if shares_keys else tiling.tile_q
-    key_columns = dim // 2 if shares_keys else dim
-    query_columns = dim if tiling.tile_q == 128 else dim // 2
-    owned = 2 * tiling.owned_stages * _tile_bytes(tiling.tile_k, dim)
-    streamed = tiling.stages * (2 * _tile_bytes(tiling.tile_q, dim) + statistics_bytes(variant, tiling))
+    dims, shares_keys = (variant.head_dim, variant.value_dim), tiling.tile_k == 64
+    is_crowded = not shares_keys and sum(dims) > 256  # by dK and dV
+    score_columns = tiling.tile_q // 2 if shares_keys or is_crowded else tiling.tile_q
+    key_columns, value_columns = (dim // 2 if shares_keys else dim for dim in dims)
+    query_columns = variant.head_dim if tiling.tile_q == 128 else variant.head_dim // 2
+    owned = tiling.owned_stages * sum(_tile_bytes(tiling.tile_k, dim) for dim in dims)
+    streamed = sum(_tile_bytes(tiling.tile_q, dim) for dim in dims) + statistics_bytes(variant, tiling)
     # With any of these the tensor cores are not the limit.
-    takes_turns = not (variant.dropout or variant.learns_term or variant.term is Term.VECTORS)
+    takes_turns = not (variant.dropout or variant.learns_term or variant.term is Term.VECTORS or is_crowded)
     posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
     return _layout(
         variant,
         tiling,
         True,
-        owned + streamed + posted + term_scratch_bytes(variant, tiling, score_columns),
-        {score_columns, key_columns, query_columns},
+        owned + tiling.stages * streamed + posted + term_scratch_bytes(variant, tiling, score_columns),
+        {score_columns, key_columns, value_columns, query_columns},
         SCORE_COLUMNS=score_columns,
         KEY_COLUMNS=key_columns,
+        VALUE_COLUMNS=value_columns,
         QUERY_COLUMNS=query_columns,
-        OWNED_SLAB=_slab(query_columns),
-        STREAMED_SLAB=_slab(key_columns),
+        QUERY_SLAB=_slab(key_columns),
+        KEY_SLAB=_slab(query_columns),
+        VALUE_SLAB=_slab(query_columns if dims[0] == dims[1] else variant.value_dim),
+        GRAD_OUT_SLAB=_slab(value_columns),
+        OVERLAPS=int(not is_crowded),
         # A consumer whose turn it is may wait for the next queries, which with one slot need the other's turn first.
         PING_PONG_ON=_ON_MMA if takes_turns and not shares_keys and tiling.stages > 1 else _NO_PING_PONG,
     )
@@ -145,9 +156,11 @@ def backward(variant: Variant) -> Layout:
     # A thread holds dK and dV, and tile_q scores and d weights.
     is_crowded = variant.has_planes and (variant.dropout or variant.transforms_scores)
     most_dims = 0 if variant.fine else 64 if variant.term is Term.VECTORS else 96 if is_crowded else 128
-    tile_k = 128 if variant.head_dim <= most_dims else 64
+    dim = max(variant.head_dim, variant.value_dim)
+    takes_passes = variant.is_plain and variant.head_dim <= 192 and variant.value_dim <= 128
+    tile_k = 128 if dim <= most_dims or takes_passes else 64
     is_bare = variant._replace(sparse=False, term=Term.NONE).is_plain and not variant.fine
-    tile_q = 128 if variant.head_dim <= 64 and is_bare and variant.term in (Term.NONE, Term.SLOPE, Term.SCALARS) else 64
+    tile_q = 128 if dim <= 64 and is_bare and variant.term in (Term.NONE, Term.SLOPE, Term.SCALARS) else 64
     depths = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1), (1, 1))
     tilings = (Tiling(tile_q, tile_k, 8, *depth, plane_stages=planes) for planes in (2, 1) for depth in depths)
     return first_that_fits(variant, (backward_layout(variant, tiling) for tiling in tilings))

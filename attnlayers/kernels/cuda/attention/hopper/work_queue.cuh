@@ -44,12 +44,14 @@ struct WorkQueue {
     // Unless it takes tensors to plan the first work tile, that overlaps the previous kernel too.
     if (visibility.reads_memory()) grid_dependency_wait();
     unsigned turn = 0;
-    for (int index = blockIdx.x; index < scheduler.work_tiles; index = scheduler.work_after(index), ++turn) {
-      info_pipeline.producer_acquire(turn);
-      const Work work = infos[info_pipeline.slot(turn)].fill(scheduler, visibility, index);
-      info_pipeline.producer_commit_thread(turn);
-      if (turn == 0) grid_dependency_wait();
-      if (work.steps > 0) body(work);
+    for (int index = blockIdx.x; index < scheduler.work_tiles; index = scheduler.work_after(index)) {
+      CUTE_NO_UNROLL for (int member = 0; member < scheduler.bundle_size(); ++member, ++turn) {
+        info_pipeline.producer_acquire(turn);
+        const Work work = infos[info_pipeline.slot(turn)].fill(scheduler, visibility, index, member);
+        info_pipeline.producer_commit_thread(turn);
+        if (turn == 0) grid_dependency_wait();
+        if (work.steps > 0) body(work);
+      }
     }
     info_pipeline.producer_acquire(turn);
     if (lane() == 0) infos[info_pipeline.slot(turn)].work.steps = Work::kNoMoreWork;
@@ -102,8 +104,10 @@ struct WorkQueue {
 
   INLINE const Planes& await_planes(unsigned turn) {
     if constexpr (kHasPlanes) plane_pipeline.consumer_wait(turn);
-    return planes[plane_pipeline.slot(turn)];
+    return planes_of(turn);
   }
+
+  INLINE const Planes& planes_of(unsigned turn) const { return planes[plane_pipeline.slot(turn)]; }
 
   INLINE void release_planes(unsigned turn) {
     if constexpr (kHasPlanes) plane_pipeline.consumer_release_thread(turn);

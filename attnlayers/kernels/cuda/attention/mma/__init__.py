@@ -32,8 +32,9 @@ class BackwardParams(NamedTuple):
     call: BackwardCall
 
 
-def _heads(operands: Operands) -> dict[str, View]:
-    return {name: view(name, getattr(operands, name)) for name in ("query", "key", "value")}
+def _heads(operands: Operands, value_offset: int = 0) -> dict[str, View]:
+    query, key, value = operands[:3]
+    return {"query": view("query", query), "key": view("key", key), "value": view("value", value, value_offset)}
 
 
 class Mma(Family):
@@ -42,7 +43,6 @@ class Mma(Family):
     is_persistent = False
     producer_threads = 0
     blocks_per_sm = 2
-    has_query_kernel = True
 
     def runs(self, architecture: int, dtype: torch.dtype) -> bool:
         return architecture >= 80
@@ -59,8 +59,10 @@ class Mma(Family):
     def backward_layout(self, variant: Variant, gradients: Gradients) -> Layout:
         return tiling.backward(variant, gradients)
 
-    def forward_arguments(self, layout: Layout, operands: Operands, call: ForwardCall) -> ForwardParams:
-        return ForwardParams(**_heads(operands), call=call, head_dim=operands.query.shape[3])
+    def forward_arguments(
+        self, layout: Layout, operands: Operands, call: ForwardCall, value_offset: int
+    ) -> ForwardParams:
+        return ForwardParams(**_heads(operands, value_offset), call=call, head_dim=operands.query.shape[3])
 
     def backward_arguments(
         self, layout: Layout, operands: Operands, grad_out: Tensor, call: BackwardCall

@@ -5,15 +5,15 @@
 #include "../backward_rows.cuh"
 #include "../mma_sync.cuh"
 
-constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kDim = HEAD_DIM, kStages = STAGES;
+constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kStages = STAGES;
 constexpr bool kAddsQuery = ADDS_QUERY;
 constexpr int kOwned = kOwnsKeys ? kTileK : kTileQ, kStreamed = kOwnsKeys ? kTileQ : kTileK, kWarps = THREADS / 32;
-// A warp keeps 16 owned rows. If they do not fit its registers, two warps keep half of the columns each,
-// compute half of the scores each, and swap those through shared memory.
-constexpr int kRowWarps = kOwned / 16;
-constexpr bool kPaired = kWarps > kRowWarps, kPostsScores = kPaired || kAddsQuery;
-constexpr int kKeptColumns = kPaired ? kDim / 2 : kDim,
-              kScoreColumns = kPaired && kStreamed > 16 ? kStreamed / 2 : kStreamed;
+// A warp keeps 16 owned rows. If they do not fit its registers, two or four partners each keep a part of the columns,
+// compute a part of the scores, and swap those through shared memory.
+constexpr int kRowWarps = kOwned / 16, kPartners = kWarps / kRowWarps;
+constexpr bool kPaired = kPartners > 1, kPostsScores = kPaired || kAddsQuery;
+constexpr int kKeptColumns = HEAD_DIM / kPartners, kValueColumns = VALUE_DIM / kPartners;
+constexpr int kScoreColumns = kStreamed > 16 * kPartners ? kStreamed / kPartners : 16;
 using Rows = BackwardRows<kTileQ, kTileK, kScoreColumns>;
 using Work = WorkTile<kStreamed>;
 
@@ -25,7 +25,8 @@ struct Params {
 // Keys and values, or queries and the output's gradient.
 template <int kRows, bool kAreKeys>
 struct TilePair {
-  PaddedTile<kRows, kDim> scoring, weighted;
+  PaddedTile<kRows, HEAD_DIM> scoring;
+  PaddedTile<kRows, VALUE_DIM> weighted;
 
   INLINE void load(const Params& p, const Work& work, int row, Range real) {
     const int head = kAreKeys ? work.key_head : work.head;
@@ -59,7 +60,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // dQ += d scores · K, cut into pieces of 16 queries by QUERY_COLUMNS for the warps.
 INLINE void add_query_gradient(const Workspace& workspace, const Shared& shared, int batch_head, int first_query) {
   if constexpr (kAddsQuery) {
-    constexpr int kRowPieces = kTileQ / 16, kPieces = kRowPieces * (kDim / QUERY_COLUMNS);
+    constexpr int kRowPieces = kTileQ / 16, kPieces = kRowPieces * (HEAD_DIM / QUERY_COLUMNS);
     CUTE_NO_UNROLL for (int piece = threadIdx.x / 32; piece < kPieces; piece += kWarps) {
       const int query = piece % kRowPieces * 16, column = piece / kRowPieces * QUERY_COLUMNS;
       uint32_t grad_scores[1][kTileK / 4];
@@ -72,20 +73,12 @@ INLINE void add_query_gradient(const Workspace& workspace, const Shared& shared,
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_mma_backward(
-    const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) char shared_bytes[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  if (threadIdx.x < 32) shared.info.fill(p.call.scheduler, p.call.visibility, blockIdx.x);
-  Rows::prepare(shared.term_scratch);
-  __syncthreads();
-
+INLINE void differentiate(const Params& p, Shared& shared, Fragment<kKeptColumns> (&grad_owned)[1],
+                          Fragment<kValueColumns> (&grad_value)[1]) {
   const Work& work = shared.info.work;
   const int warp = threadIdx.x / 32, warp_row = warp % kRowWarps * 16, steps = uniform(work.steps);
-  const int partner = kPaired ? warp / kRowWarps : 0, kept_column = partner * kKeptColumns,
-            score_column = partner * kScoreColumns;
+  const int partner = kPaired ? warp / kRowWarps : 0, score_column = partner * kScoreColumns;
   Rows rows(p.call, work, shared.info, warp_row, score_column);
-  Fragment<kKeptColumns> grad_owned[1] = {}, grad_value[1] = {};
 
   if (steps > 0) {
     shared.owned.load(p, work, work.row, work.real.rows);
@@ -115,8 +108,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
       shared.weights.fetch(weights[0], warp_row);
       shared.grad_scores.fetch(grad_scores[0], warp_row);
     }
-    if constexpr (kOwnsKeys) add_times(grad_value, weights, streamed.weighted, kept_column);
-    add_times(grad_owned, grad_scores, streamed.scoring, kept_column);
+    if constexpr (kOwnsKeys) add_times(grad_value, weights, streamed.weighted, partner * kValueColumns);
+    add_times(grad_owned, grad_scores, streamed.scoring, partner * kKeptColumns);
 
     if (kLearnsVectors && !kPaired) __syncthreads();
     rows.add_vector_gradients(step, shared.planes[stage], shared.term_scratch);
@@ -124,5 +117,20 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
     if (kStages == 1 && step + 1 < steps) shared.load_step(p, work, step + 1);
     add_query_gradient(p.call.workspace, shared, rows.batch_head(), column);
   }
-  rows.store(grad_owned[0], grad_value[0], kept_column);
+  rows.store(grad_owned[0], grad_value[0], partner);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_mma_backward(
+    const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Fragment<kKeptColumns> grad_owned[1] = {};
+  Fragment<kValueColumns> grad_value[1] = {};
+  CUTE_NO_UNROLL for (int member = 0; member < p.call.scheduler.bundle_size(); ++member) {
+    if (member) __syncthreads();
+    if (threadIdx.x < 32) shared.info.fill(p.call.scheduler, p.call.visibility, blockIdx.x, member);
+    Rows::prepare(shared.term_scratch);
+    __syncthreads();
+    differentiate(p, shared, grad_owned, grad_value);
+  }
 }

@@ -30,9 +30,13 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
   Rows rows[] = {Rows(call, work, shared.info.row_mask<kTileK>(warp_row + 16 * M), warp_row + 16 * M)...};
   Fragment<VALUE_DIM> output[kFragments] = {};
 
+  auto load = [&](auto& tile, const View& from, int key, int dim) {
+    if constexpr (kPaged) tile.load_pages(from, call.pages, work.batch, work.key_head, key, work.real.columns, dim);
+    else tile.load(from, work.batch, work.key_head, key, work.real.columns, dim);
+  };
   auto load_keys = [&](int step) {
     const int key = work.column_at(step);
-    shared.keys.load(p.key, work.batch, work.key_head, key, work.real.columns, p.head_dim);
+    load(shared.keys, p.key, key, p.head_dim);
     shared.planes.stage<THREADS>(call.scoring, work, step, work.corner(key), intervals.row_count,
                                  intervals.column_count, threadIdx.x);
   };
@@ -45,7 +49,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
     Fragment<kTileK> scores[kFragments] = {};
     Operand<kTileK> weights[kFragments];
     await_copies();
-    shared.values.load(p.value, work.batch, work.key_head, key, work.real.columns, call.outputs.value_dim);
+    load(shared.values, p.value, key, call.outputs.value_dim);
     add_times_transposed(scores, shared.queries, warp_row, shared.keys);
     (rows[M].apply_planes(scores[M], shared.planes, shared.info.row_mask<kTileK>(warp_row + 16 * M), key, step == 0,
                           work.reads_mask(step)),

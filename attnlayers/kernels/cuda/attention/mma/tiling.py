@@ -62,13 +62,14 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
     owned, streamed = (
         (tiling.tile_q, tiling.tile_k) if gradients is Gradients.QUERIES else (tiling.tile_k, tiling.tile_q)
     )
-    stage = 2 * padded_tile_bytes(variant, streamed, dim) + statistics_bytes(variant, tiling)
+    row_bytes = padded_tile_bytes(variant, 1, dim) + padded_tile_bytes(variant, 1, variant.value_dim)
+    stage = streamed * row_bytes + statistics_bytes(variant, tiling)
     stage += planes_bytes(variant, tiling, gradients is not Gradients.QUERIES)
     is_paired = 16 * tiling.warps > owned
     posted_rows = (owned if is_paired or gradients is Gradients.ALL else 1) + (owned if is_paired else 1)
-    total = 2 * padded_tile_bytes(variant, owned, dim) + tiling.stages * stage + work_info_bytes(variant, owned)
+    total = owned * row_bytes + tiling.stages * stage + work_info_bytes(variant, owned)
     total += padded_tile_bytes(variant, posted_rows, streamed)
-    total += term_scratch_bytes(variant, tiling, streamed // 2 if is_paired and streamed > 16 else streamed)
+    total += term_scratch_bytes(variant, tiling, max(16, streamed * owned // (16 * tiling.warps)))
     # dQ is cut into as few pieces as give every warp one, and none wider than the registers left over.
     widest = min(64, dim * (tiling.tile_q // 16) // tiling.warps)
     query_columns = max((columns for columns in (32, 48, 64) if columns <= widest and dim % columns == 0), default=16)
@@ -76,7 +77,7 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
 
 
 def backward(variant: Variant, gradients: Gradients) -> Layout:
-    is_float32, dim = variant.dtype == torch.float32, variant.head_dim
+    is_float32, dim = variant.dtype == torch.float32, max(variant.head_dim, variant.value_dim)
     owns_keys = gradients is not Gradients.QUERIES
     keeps_table = owns_keys and variant.learns_term and variant.term is Term.VECTORS  # its sums take registers too
     warps_per_row = 2 if owns_keys and dim > (56 if is_float32 else 32 if keeps_table else 128) else 1
@@ -91,6 +92,8 @@ def backward(variant: Variant, gradients: Gradients) -> Layout:
     most_owned = 128 if gradients is Gradients.ALL and 64 < dim <= 128 and not (keeps_table or variant.fine) else 64
     if is_float32:  # eight warps would take the registers of two blocks
         most_owned //= warps_per_row
+    if variant.is_wide:
+        warps_per_row, most_owned, longest = 4, 32, 32
     resident_blocks = 3 if dim <= 64 and variant.is_plain and not is_float32 else 1
 
     def tiling(owned: int, streamed: int, stages: int) -> Tiling:

@@ -1,0 +1,1 @@
+"""A step's way into a KVCache."""
