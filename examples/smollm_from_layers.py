@@ -1,9 +1,11 @@
 """Builds SmolLM2 from attnlayers' decoder, loads its weights, and generates with a KVCache under each backend.
 
+Then it answers the same prompts in a running batch of two, on a paged cache, which they join and leave one by one.
 Needs the `transformers` extra. Exits with 1 unless every token equals that of transformers' eager attention.
 """
 
 import argparse
+import math
 import sys
 
 import torch
@@ -33,8 +35,6 @@ RENAMED = {
 class LanguageModel(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        if (kind := config.rope_parameters["rope_type"]) != "default":
-            raise ValueError(f"this model's {kind!r} rotary scaling needs an override of RotaryEmbedding.frequencies")
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         self.decoder = attnlayers.TransformerDecoder(
             config.num_hidden_layers,
@@ -44,7 +44,7 @@ class LanguageModel(nn.Module):
             cross_attention=False,
             num_kv_heads=config.num_key_value_heads,
             head_dim=config.head_dim,
-            rotary=attnlayers.RotaryEmbedding(config.head_dim, base=config.rope_parameters["rope_theta"]),
+            rotary=attnlayers.RotaryEmbedding(config.head_dim, scaling=config.rope_parameters),
             activation=config.hidden_act,
             gated=True,
             norm="rms",
@@ -65,6 +65,26 @@ class LanguageModel(nn.Module):
         while len(tokens) < count:
             tokens.append(self(tokens[-1], cache).argmax(1, keepdim=True))
         return torch.cat(tokens, 1)
+
+    def serve(self, requests: list[tuple[Tensor, int]], places: int, cache: attnlayers.KVCache) -> list[Tensor]:
+        """For each prompt, that many tokens. A prompt joins the batch as soon as one of its `places` is free."""
+        answers: list[list[Tensor]] = [[] for _ in requests]
+        waiting, running = list(range(len(requests))), {}  # the latter maps a place to its request
+        self.decoder(self.embedding(requests[0][0].new_empty(places, 0)), cache=cache)  # which sets the batch size
+        while waiting or running:
+            if waiting and len(running) < places:
+                place, request = min(set(range(places)) - running.keys()), waiting.pop(0)
+                running[place], stepping, tokens = request, [place], requests[request][0][None]
+            else:
+                stepping, tokens = list(running), torch.stack([answers[request][-1] for request in running.values()])
+            for place, token in zip(
+                stepping, self(tokens, cache.select(stepping)).argmax(1, keepdim=True), strict=True
+            ):
+                answers[running[place]].append(token)
+                if len(answers[running[place]]) == requests[running[place]][1]:
+                    cache.reset([place])  # which frees its pages
+                    del running[place]
+        return [torch.cat(answer) for answer in answers]
 
 
 def from_llama(llama: LlamaForCausalLM) -> LanguageModel:
@@ -102,6 +122,15 @@ def main() -> int:
         tokens = model.generate(prompts, is_token.sum(1), arguments.tokens)
         print(f"{backend:<13} {int((tokens == expected).sum())} of {expected.numel()} tokens equal transformers'")
         failed |= not torch.equal(tokens, expected)
+
+    counts = [max(1, arguments.tokens // 2), arguments.tokens, arguments.tokens]
+    requests = [(prompt[real.bool()], count) for prompt, real, count in zip(prompts, is_token, counts, strict=True)]
+    capacity = prompts.shape[1] + arguments.tokens
+    cache = attnlayers.KVCache(capacity, num_pages=2 * math.ceil(capacity / 16), page_size=16)
+    served = torch.cat(attnlayers.optimize(model).serve(requests, 2, cache))
+    equal = served == torch.cat([answer[:count] for answer, count in zip(expected, counts, strict=True)])
+    print(f"{'paged':<13} {int(equal.sum())} of {equal.numel()} tokens equal transformers', in a running batch")
+    failed |= not equal.all()
     for question, answer in zip(QUESTIONS, tokenizer.batch_decode(tokens, skip_special_tokens=True), strict=True):
         print(f"\n> {question}\n{answer}")
     return int(failed)

@@ -5,13 +5,14 @@ import runpy
 import string
 import sys
 import wave
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 from example_scripts import EXAMPLES, exit_code, pretrained
 from layer_checks import with_distinct_norms
 
-from attnlayers import MultiHeadAttention, available_backends
+from attnlayers import KVCache, MultiHeadAttention, available_backends
 
 BACKENDS = available_backends("cuda" if torch.cuda.is_available() else "cpu")
 # LibriVox speech, from Debian's pocketsphinx-testdata.
@@ -92,13 +93,34 @@ def test_smollm_from_layers_generates_a_random_llamas_tokens(transformers):
     expected = llama.generate(prompts, attention_mask=is_token, max_new_tokens=8, do_sample=False)[:, 6:]
     model = runpy.run_path(str(EXAMPLES / "smollm_from_layers.py"))["from_llama"](llama)
     assert torch.equal(model.generate(prompts, lengths, 8), expected) and len(expected.unique()) > 8
+    requests = [(prompt[real.bool()], count) for prompt, real, count in zip(prompts, is_token, (3, 8, 6), strict=True)]
+    served = model.serve(requests, 2, cache := KVCache(14, num_pages=2, page_size=16))
+    assert all(torch.equal(got, right[: len(got)]) for got, right in zip(served, expected, strict=True))
+    assert list(map(len, served)) == [3, 8, 6] and cache.free_pages == 2
 
 
 @pretrained
 def test_smollm_from_layers_generates_the_pretrained_models_tokens(capsys):
     assert exit_code("smollm_from_layers.py", "--backend", "auto", "--tokens", "6") == 0
     out = capsys.readouterr().out
-    assert "18 of 18 tokens" in out and "The sky is blue because of" in out
+    assert "18 of 18 tokens" in out and "15 of 15 tokens" in out and "The sky is blue because of" in out
+
+
+@pretrained
+@torch.no_grad()
+def test_smollms_perplexity_rises_by_under_one_percent_with_an_int8_cache(transformers):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    llama = transformers.LlamaForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = runpy.run_path(str(EXAMPLES / "smollm_from_layers.py"))["from_llama"](llama)
+    text = " ".join(topics["objects"].split())
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :384]
+
+    def perplexity(dtype):
+        hidden = model.decoder(model.embedding(tokens), cache=KVCache(384, dtype=dtype))
+        return torch.nn.functional.cross_entropy(model.lm_head(hidden)[0, :-1], tokens[0, 1:]).exp().item()
+
+    plain, small = perplexity(None), perplexity(torch.int8)
+    assert plain < 30 and small != plain and small < 1.01 * plain
 
 
 def test_subclass_alibi(capsys):

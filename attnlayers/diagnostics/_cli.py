@@ -50,6 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     option("--term", choices=["alibi", "distance", "gated-distance", "relative-keys"], help="for that position term")
     option("--backward", action="store_true", help="also compile the backward pass")
     option("--int8", action="store_true", help="also compile Int8Linear's kernels")
+    option("--pages", action="store_true", help="also for page_table=, a paged or rolling KVCache, and select")
+    option("--int8-cache", action="store_true", help="also for decoding from an int8 KVCache")
     option("--arch", type=int, help="compute capability, such as 80 (default: this machine's GPU, else 90)")
     option("--jobs", type=int, metavar="N", help="how many kernels to compile at once")
     precompile.set_defaults(run=_precompile)
@@ -155,6 +157,8 @@ def _precompile(arguments: argparse.Namespace) -> int:
             term=arguments.term,
             backward=arguments.backward,
             int8=arguments.int8,
+            pages=arguments.pages,
+            int8_cache=arguments.int8_cache,
             jobs=arguments.jobs,
         ):
             print(line, flush=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,6 +69,7 @@ class Case:
     sinks: bool = False
     lse: bool = False
     nan_in_hidden_keys: bool = False
+    paged_lengths: tuple[int, int] | None = None  # the keys then lie in pages of 16, last first
 
 
 # A case that needs a CUDA kernel of its own takes one 16-bit dtype only, since each kernel takes seconds to compile.
@@ -129,6 +130,17 @@ _CASES = (
     Case("head dims 40, 24", _FP16, head_dim=40, value_dim=24),
     Case("head dim 128", _BF16, head_dim=128, value_dim=128),
     Case("head dim 256", _FP16, head_dim=256, value_dim=256),
+    Case("head dims 320, 264", (torch.bfloat16,), batch=1, q_len=70, k_len=90, head_dim=320, value_dim=264),
+    Case("pages", _BF16, sees=lambda b, i, j: j < 200 - 170 * b, k_len=208, paged_lengths=(200, 30)),
+    Case(
+        "paged decoding",
+        _BF16,
+        sees=lambda b, i, j: j < 1100 - 999 * b,
+        q_len=2,
+        k_len=1104,
+        key_heads=1,
+        paged_lengths=(1100, 101),
+    ),
 )
 
 
@@ -232,6 +244,11 @@ def _formula(case: Case, visible: Tensor, inputs: dict[str, Tensor]) -> dict[str
 
 def _attend(case: Case, visible: Tensor, backend: str, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     mask: Mask | Tensor | None = None
+    if case.paged_lengths is not None:
+        key, value = (inputs[n].unflatten(2, (-1, 16)).transpose(1, 2).flatten(0, 1).flip(0) for n in ("key", "value"))
+        table = torch.arange(len(key)).flip(0).view(case.batch, -1)
+        pages: dict[str, Any] = {"page_table": table, "key_lengths": case.paged_lengths}
+        return {"out": attention(inputs["query"], key, value, **pages, backend=backend)}
     if case.sees is not None:
         mask = visible.to(inputs["query"].device) if case.mask is None else case.mask()
     run: Callable = partial(attention, mask=mask, softcap=case.softcap, backend=backend)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, dropout_rate, flag, integer
+from ..backends._stored import Stored
 from ..biases._base import Bias
 from ..cache._kv_cache import KVCache
 from ..cache._one_step import as_one_step
@@ -201,8 +202,9 @@ class MultiHeadAttention(Switchable):
         return rows + offset
 
     def _attend_with_options(self, heads: _Inputs, **arguments: Any) -> tuple[Tensor, Tensor | None]:
-        if (width := self._given_options.get("value_head_dim", heads[2].shape[3])) != heads[2].shape[3]:
-            raise ValueError(f"project must give values of value_head_dim, {width}, got {heads[2].shape[3]}")
+        got = (heads[2].value if type(heads[2]) is Stored else heads[2]).shape[3]
+        if (width := self._given_options.get("value_head_dim", got)) != got:
+            raise ValueError(f"project must give values of value_head_dim, {width}, got {got}")
         if (options := score_options(self)) and not _is_ours(self, "attend"):
             return reaching(self, "attend", " and ".join(options), lambda: self.attend(*heads, **arguments))
         return self.attend(*heads, **arguments)

@@ -186,6 +186,20 @@ def test_precompile_covers_all_that_a_call_launches(cuda_toolchain, driver, monk
     assert any("list_tiles" in entry for entry, _ in driver.launches) == torch.is_tensor(mask)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.int8], ids=str)
+@torch.no_grad()
+def test_precompile_covers_all_that_a_cache_launches(cuda_toolchain, driver, monkeypatch, dtype):
+    monkeypatch.setattr(precompile, "fill_cache", lambda programs, jobs: programs)
+    prepared = precompile.precompile([torch.float16], [16], architecture=90, pages=True, int8_cache=bool(dtype))
+    model = language_model(backend="cutlass").half()
+    for options in ({}, {"rolling": True}, {"num_pages": 8}):
+        cache = KVCache(2000, dtype=dtype, **options)
+        with as_on_a_device():
+            for count in (100, 1, 12, 30):
+                model(torch.randn(2, count, 32).half(), mask=Window(1500, 0), cache=cache)
+    assert driver.programs and set(driver.programs) <= set(prepared)
+
+
 def operators_of(step):
     """Those of its second call that are no views."""
     with torch.no_grad(), as_on_a_device():

@@ -24,7 +24,7 @@ INLINE float read(const char* row, int column) {
 
 INLINE float rounded(float x) { return Element::unpack(Element::pack(x, x)).x; }
 
-extern "C" __global__ __launch_bounds__(THREADS) void attnlayers_append(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_append(const __grid_constant__ Params p) {
   const int warp = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, all = p.query.number + 2 * p.key.number;
   const int batch = warp / all / p.tokens, token = warp / all % p.tokens;
   int head = warp % all - p.query.number;
