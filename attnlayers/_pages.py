@@ -142,7 +142,7 @@ def attend_in_place(arguments: Arguments) -> Any:
     query, stored, mask, bias, sinks, backend, scale, dropout_p, softcap, return_lse = arguments
     if stored.is_plain() or kernels_for(backend, query) is None:
         return None
-    signature, tensors = None, tuple[Any, ...]()
+    signature = None
     if not torch.compiler.is_compiling() and not isinstance(bias, Bias):
         batch, heads, q_len, _ = query.shape
         extent = Extent(batch, heads, q_len, stored.shape[2], query.device)

@@ -66,7 +66,7 @@ def decoding(scale: float = 1) -> Iterator[Contest]:
 
     query, latent = _random(32, 16, 1, 576), _random(32, 1, length, 576)
     ours = partial(attention, query, latent, latent[..., :512], mask=Padding(lengths))
-    read = partial(torch.sum, latent.view(torch.float32))
+    read = partial(torch.sum, latent.view(torch.float64))  # the fastest of torch's reductions
     yield Contest(
         "latent, 32 × 8192, beside reading it once", ours, read, 0.7, _exact(query, latent, latent[..., :512])
     )

@@ -33,13 +33,17 @@ def ring_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    page_table: Tensor | None = None,
+    key_lengths: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """This rank's share of `attention` over the whole sequence. Every rank of `group` must call it, and its backward.
 
     `query`, `key` and `value` are shares, as `shard_sequence(x, group, dim=2)` cuts them. `mask`, `bias` and `sinks`
     describe the whole sequence and are the same on every rank; the gradients of the last two are this rank's terms of a
-    sum over the ranks. `backend` must be able to return the LSE.
+    sum over the ranks. `backend` must be able to return the LSE. Pages are refused.
     """
+    if page_table is not None or key_lengths is not None:
+        raise UnsupportedError("page_table: a pool of pages is no share of a sequence; gather them, or split by heads")
     ring = Ring(group)
     call = checked_call(query, key, value, None, None, scale, dropout_p, softcap, sinks, return_lse)
     (batch, heads, q_len, _), k_len, device = call.query.shape, call.key.shape[2], call.query.device

@@ -15,6 +15,27 @@ _MOST_OF_CARD = 0.25
 _USABLE = 0.9  # the rest is for fragments
 
 
+# For each device, a memory pool that is never given back, and the graph that keeps it so.
+_workspaces: dict[torch.device, Any] = {}
+
+
+def _make_workspaces(stream: torch.cuda.Stream) -> None:
+    """Graphs hold the address of cuBLAS's workspace for their stream, which must outlive any one pool of theirs.
+
+    Nor may it be ordinary memory: torch.compile's own graphs free every workspace, and other tensors would move in.
+    """
+    graph, kept = torch.cuda.CUDAGraph(), _workspaces.get(stream.device)
+    square = torch.ones(16, 16, device=stream.device)
+    F.linear(square @ square, square, square[0])  # a capture cannot start cuBLAS
+    with torch.cuda.stream(stream), torch.inference_mode(False):
+        graph.capture_begin(None if kept is None else kept.pool(), "thread_local")  # it is never replayed
+        try:
+            F.linear(square @ square, square, square[0])
+        finally:
+            graph.capture_end()
+    _workspaces.setdefault(stream.device, graph)
+
+
 class Pool:
     """Each graph overwrites what the others left here, so `owner` says whose activations it holds."""
 
@@ -36,10 +57,6 @@ class Pool:
         self.generator = torch.cuda.default_generators[self.device.index]
         self._handle, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
         self._last_stream = torch.cuda.current_stream(self.device)
-        with torch.cuda.stream(self._stream):
-            # cuBLAS keeps a workspace for each stream for good, which must not come from the pool.
-            square = torch.ones(16, 16, device=self.device)
-            F.linear(square @ square, square, square[0])
         self._anchor = self.capture(self._touch)  # the handle is valid only while some graph has it
 
     def _touch(self) -> None:
@@ -51,6 +68,7 @@ class Pool:
         # A capture that fails does not leave its stream, but this does.
         with torch.cuda.stream(torch.cuda.current_stream(self.device)):
             try:
+                _make_workspaces(self._stream)
                 with torch.cuda.graph(graph, self._handle, self._stream, "thread_local"):
                     before = torch.cuda.memory_reserved(self.device)
                     work()

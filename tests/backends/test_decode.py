@@ -49,6 +49,12 @@ def test_uneven_samples_share_the_card(q_len, head_dim, value_dim, backend):
     )
 
 
+@pytest.mark.parametrize("lengths", [[1100, 1090, 1000, 0], [130, 64, 1, 99]])
+def test_samples_that_are_even_enough_stay_whole(lengths, backend):
+    arguments = uneven(batch=4, heads=32, key_heads=32, q_len=2, k_len=1100, head_dim=64)
+    check(with_gradients(arguments), [("Padding", {"key_lengths": lengths})], backend)
+
+
 def test_many_samples_and_few_keys(backend):
     lengths = torch.randint(60, (1500,)).index_fill(0, torch.tensor([777]), 1030).tolist()
     check(

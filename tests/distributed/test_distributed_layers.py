@@ -40,7 +40,13 @@ from attnlayers import (
     quantize_int8,
     set_backend,
 )
-from attnlayers.distributed import TensorParallel, set_context_parallel, shard_sequence, unshard_sequence
+from attnlayers.distributed import (
+    TensorParallel,
+    ring_attention,
+    set_context_parallel,
+    shard_sequence,
+    unshard_sequence,
+)
 
 BATCH, LENGTH, WIDTH, HEADS = 4, 16, 24, 4
 LLAMA = {"activation": "silu", "gated": True, "norm": "rms", "norm_first": True, "bias": False, "qk_norm": True}
@@ -323,6 +329,24 @@ def test_tensor_parallel_decodes_with_a_cache(mesh, name):
     assert_close({"out": torch.cat(steps, 1)[:, 7:]}, {"out": expected})
 
 
+@pytest.mark.parametrize("dtype", [None, torch.int8], ids=str)
+@pytest.mark.parametrize("options", [{"num_pages": 4, "page_size": 16}, {"rolling": True}], ids=["paged", "rolling"])
+@on_every_rank(sizes=[2])
+def test_tensor_parallel_decodes_from_every_kind_of_cache(mesh, options, dtype):
+    case = Case("llama")
+
+    @torch.no_grad()
+    def decode(model):
+        (x,), cache, mask = case.sequences, KVCache(LENGTH, dtype=dtype, **options), Window(9, 0)
+        model(x[:, :12], mask=mask, cache=cache)
+        selected = model(x[[3, 1], 12:15], mask=mask, cache=cache.select([3, 1]))
+        cache.reorder([1, 1, 0, 3])
+        return {"selected": selected, "reordered": model(x[:, 15:], mask=mask, cache=cache)}
+
+    expected = decode(case.model)
+    assert_close(decode(split(case.model, mesh)), expected, 1e-3 if dtype else 1e-5)
+
+
 @on_every_rank(sizes=[2])
 def test_tensor_parallel_returns_the_weights_of_all_heads(mesh):
     layer, x = MultiHeadAttention(WIDTH, HEADS).double(), tokens().double()
@@ -437,10 +461,13 @@ def test_context_parallel_refuses_by_name_and_changes_nothing(mesh):
     for inputs, name, value in [
         ([x], "need_weights", True),
         ([x], "cache", KVCache(64)),
+        ([x], "cache", KVCache(64, num_pages=9, dtype=torch.int8)),
         ([x, x + 1], "cache", KVCache(64)),
     ]:
         with pytest.raises(UnsupportedError, match=name):
             model.good(*inputs, **{name: value})
+    with pytest.raises(UnsupportedError, match="page_table"):
+        ring_attention(*torch.randn(3, 1, 2, 16, 8), mesh, page_table=torch.tensor([[0]]), key_lengths=[9])
 
 
 @on_every_rank(sizes=[4])

@@ -73,6 +73,22 @@ def test_a_failed_capture_leaves_the_model_usable(replaying, monkeypatch, fault,
     assert torch.rand(3, device=replaying).isfinite().all()
 
 
+@on_gpu
+@torch.no_grad()
+def test_graphs_survive_those_of_torch_compile():
+    """Those free cuBLAS's workspaces, of which a product with few rows and a long sum makes use."""
+    stock = al.TransformerEncoder(1, 2048, 16, 8192).cuda().bfloat16().eval()
+    model, x = al.optimize(copy.deepcopy(stock)), torch.randn(1, 2, 2048).cuda().bfloat16()
+    first = [model(x) for _ in range(3)][-1]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x @ x.mT, backend="cudagraphs")
+    for _ in range(3):
+        compiled(x)
+    torch.cuda.empty_cache()
+    assert torch.equal(model(x), first) and replays(model) == 3
+    torch.compiler.reset()
+
+
 def test_graphs_give_way_when_memory_is_short(replaying, monkeypatch):
     stock, model = twins(ENCODER.build, replaying)
     small, large = batch_of(ENCODER, [9, 2], replaying), batch_of(ENCODER, [90, 20], replaying)

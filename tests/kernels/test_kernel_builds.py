@@ -100,6 +100,7 @@ PROGRAMS = [
     ),
     forward_kernel(HOPPER, Variant(90, bfloat16, 128, 128, paged=True), LARGE).program,
     forward_kernel(MMA, Variant(80, float16, 64, 64, paged=True), LARGE).program,
+    forward_kernel(HOPPER, Variant(90, bfloat16, 128, 128, paged=True, balanced=True), SMALL).program,
     decode_kernel(HOPPER, Variant(90, bfloat16, 128, 128), 16, is_int8=True).program,
     decode_kernel(HOPPER, Variant(90, bfloat16, 576, 512), 32, is_latent=True).program,
     decode_kernel(MMA, Variant(80, float16, 256, 256, BY_KEY, transform="Softcap"), 64, saves=True).program,

@@ -234,10 +234,12 @@ def test_a_further_layer_turns_and_stores_in_one_launch_and_reads_the_cache_wher
         *("linear", "layer_norm", "add", "relu", "dropout", "attention")
     }
     (append, written), (decode, read), (merge, _) = driver.launches[-3:]
-    assert (append, decode, merge) == ("attnlayers_append", "attnlayers_decode", "attnlayers_merge_splits")
+    assert (append, merge) == ("attnlayers_append", "attnlayers_merge_splits")
+    assert decode == ("attnlayers_decode" if dtype else "attnlayers_hopper_forward")
     keys, *_ = next(reversed(next(iter(cache._tracks.values())).storage.pools.values()))
-    assert written["key.to.data"] == read["pools.key.data"] == keys.data_ptr()
-    assert written["key.scale.data"] == read["pools.key_scale.data"] and written["query.to.data"] == read["query.data"]
+    assert written["key.to.data"] == read["pools.key.data" if dtype else "key"] == keys.data_ptr()
+    assert written["key.scale.data"] == read.get("pools.key_scale.data", 0)
+    assert written["query.to.data"] == read["query.data" if dtype else "query"]
 
 
 def test_latent_values_are_told_from_others_of_their_layout(driver):

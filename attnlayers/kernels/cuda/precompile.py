@@ -112,7 +112,9 @@ def _programs(variant: Variant, backward: bool, int8_cache: bool) -> Iterator[Pr
     if dtype.itemsize == 2 and not (variant.dropout or variant.sparse or variant.term is Term.VECTORS):
         kinds = itertools.product({False, int8_cache}, {False, variant.head_dim > NARROW_DIM}, {False, backward})
         for (is_int8, is_latent, saves), rows in itertools.product(kinds, TILE_HEIGHTS):
-            if not (is_int8 and (is_latent or saves)) and not (is_latent and variant.value_dim > variant.head_dim):
+            if family.balances and not (is_int8 or variant.is_wide):
+                yield forward_kernel(family, variant._replace(balanced=True), SizeClass.SMALL, saves).program
+            elif not (is_int8 and (is_latent or saves)) and not (is_latent and variant.value_dim > variant.head_dim):
                 yield decode_kernel(family, variant, tile_height(variant, rows), is_int8, is_latent, saves).program
     if not backward:
         return

@@ -51,8 +51,7 @@ struct BackwardRows {
 
   const BackwardCall& call;
   const WorkTile<kTileColumns>& work;
-  const int warp_row;
-  int tile_column;
+  const int warp_row, tile_column;
   const RowMask<kColumns> row_mask;
   const Philox draws;
   const ScalarTerm<kTileQ, kTileK> scalar_term;
@@ -105,6 +104,16 @@ struct BackwardRows {
     if constexpr (kLearnsScalars) {
       const Corner corner = {work.batch, work.head, tile.column + tile_column, work.row + warp_row};
       sums.add_to(call.grad_term, corner, rank(), call.q_len());
+    }
+  }
+
+  // The d scores of a call with no feature, from weights that were rounded already.
+  INLINE void grad_scores_from(const Operand<kColumns>& weights, const Fragment<kColumns>& grad_weights,
+                               const Statistics& statistics, Operand<kColumns>& grad_scores) const {
+    CUTE_UNROLL for (int i = 0; i < kColumns / 2; i += 2) {
+      const float2 weight = Element::unpack(weights[i / 2]), delta = statistic(statistics, &RowStatistics::delta, i);
+      grad_scores[i / 2] =
+          Element::pack(weight.x * (grad_weights[i] - delta.x), weight.y * (grad_weights[i + 1] - delta.y));
     }
   }
 

@@ -19,6 +19,7 @@ class Family(abc.ABC):
     forward_params: type
     backward_params: type
     is_persistent: bool  # whether a block takes one work tile after another
+    balances: bool  # whether its forward kernel takes stream-K; if not, the decoding kernel serves uneven samples
     producer_threads: int  # of a block, besides the warps that compute
     blocks_per_sm: int  # that split-KV aims for
 

@@ -18,7 +18,7 @@ from .programs import forward_kernel, step_program
 from .tensors import NO_VIEW, STATS_FLOATS, Buffer, pointer, readable, residual_view, saved_floats
 from .tile_lists import TileLists
 from .tiling import key_splits, size_class
-from .variants import NARROW_DIM, Variant
+from .variants import NARROW_DIM, SizeClass, Variant
 
 _NAMES = ("out", "lse", "saved", "seed", "partials", "counter", "tile_lists", *Operands._fields[:TENSORS])
 _SEED, _COUNTER = Buffer.flat(1, torch.int64), Buffer.flat(4, torch.int32)  # one for each launch
@@ -48,13 +48,20 @@ class ForwardChoice:
         sms = properties_of(used.query.get_device()).multi_processor_count
         self.variant = variant = geometry.variant_of(used, architecture)
         self.grid = grid = geometry.Grid(used, variant, packed_heads=given.query.shape[1] // heads)
-        self.decodes = decode.can_decode(given) and decode.should_decode(used)
-        if self.decodes:
-            is_latent = decode.may_be_latent(used) and used.key.data_ptr() == used.value.data_ptr()
-            tile_q = decode.tile_height(variant, rows)
-            self.kernel = decode.decode_kernel(family, variant, tile_q, used.key_scale is not None, is_latent, saves)
-            self.blocks, self.splits = sms * self.kernel.layout.tiling.resident_blocks, 1
-            self.parts = (self.blocks + batch * heads * grid.row_tiles(tile_q)) * min(tile_q, rows)
+        is_few = decode.can_decode(given)
+        is_uneven = is_few and decode.may_be_uneven(used)
+        self.decodes = (is_few and decode.must_decode(used)) or (is_uneven and not family.balances)
+        self.balances = is_uneven or self.decodes
+        if self.balances:
+            if self.decodes:
+                is_latent = decode.may_be_latent(used) and used.key.data_ptr() == used.value.data_ptr()
+                tile_q, is_int8 = decode.tile_height(variant, rows), used.key_scale is not None
+                self.kernel = decode.decode_kernel(family, variant, tile_q, is_int8, is_latent, saves)
+            else:
+                self.kernel = forward_kernel(family, variant._replace(balanced=True), SizeClass.SMALL, saves)
+            tiling = self.kernel.layout.tiling
+            self.blocks, self.splits = sms * tiling.resident_blocks, 1
+            self.parts = (self.blocks + batch * heads * grid.row_tiles(tiling.tile_q)) * min(tiling.tile_q, rows)
             return
         size = size_class(batch * heads, rows, grid.reach(), grid.is_positional, sms)
         self.kernel = forward_kernel(family, variant, size, saves)
@@ -67,7 +74,7 @@ class ForwardChoice:
     def __str__(self) -> str:
         tiling, packed_heads = self.kernel.layout.tiling, self.grid.intervals.packed_heads
         packed = f", {packed_heads} heads to a tile" * (packed_heads > 1)
-        split = f", keys split {self.splits} ways" * (self.splits > 1) + ", keys shared out by length" * self.decodes
+        split = f", keys split {self.splits} ways" * (self.splits > 1) + ", keys shared out by length" * self.balances
         return f"{self.kernel.program.label}, in tiles of {tiling.tile_q} × {tiling.tile_k}{packed}{split}"
 
 
@@ -92,8 +99,7 @@ class Forward:
         self.lse = Buffer(self.out.shape[:3], (query_heads * q_len, q_len, 1), torch.float32) if return_lse else None
         self.saved = Buffer.flat(saved_floats(used.query, value_dim)) if saves else None
         part_floats = parts * (value_dim + STATS_FLOATS)
-        self.partials = Buffer.flat(part_floats + 2 * flat_rows * choice.decodes) if parts else None
-        part_ranges = Address("partials", 4 * part_floats) if choice.decodes else None
+        self.partials = Buffer.flat(part_floats + 2 * flat_rows * choice.balances) if parts else None
         self.device, self.has_dropout = used.query.get_device(), used.dropout_p > 0
         outputs = structs.Outputs(
             out=by_row.view("out"),
@@ -103,10 +109,12 @@ class Forward:
             stats=Address("saved") if saves else None,
             partial_outputs=Address("partials") if parts else None,
             partial_stats=Address("partials", 4 * parts * value_dim) if parts else None,
+            part_ranges=Address("partials", 4 * part_floats) if choice.balances else None,
             value_dim=value_dim,
         )
-        counter = None if choice.decodes else Address("counter")
+        counter = None if choice.balances else Address("counter")
         blocks, scheduler = grid.schedule(choice.kernel, range(batch * heads), counter, splits=splits)
+        blocks = choice.blocks if choice.balances else blocks
         self.launches = Launches(self.device, _NAMES)
         self.tile_lists = TileLists(self.launches, architecture)
         self.has_counter = scheduler.next_work is not None
@@ -119,7 +127,7 @@ class Forward:
             pages=geometry.page_table(used),
         )
         if choice.decodes:
-            self.launches.add(program, choice.blocks, decode.arguments(used, call, part_ranges))
+            self.launches.add(program, blocks, decode.arguments(used, call))
         else:
             for arguments in _by_value_columns(used, call, choice.variant):
                 self.launches.add(program, blocks, family.forward_arguments(layout, *arguments))
@@ -127,7 +135,6 @@ class Forward:
             merge = step_program(structs.MergeSplits, family, architecture, dtype, choice.variant.has_bias)
             merging = structs.MergeSplits(
                 outputs=outputs,
-                parts=part_ranges,
                 scale=geometry.pending_scale(used, choice.variant),
                 splits=splits,
                 heads=heads,

@@ -20,6 +20,7 @@ struct ForwardCall {
 
 template <int kTileQ, int kTileK>
 struct ForwardRows {
+  using Place = TileScheduler::Place;
   using TileScorer = Scorer<kTileQ, kTileK>;
   using Planes = typename TileScorer::Tiles;
   using TermReader = typename TileScorer::TermReader;
@@ -110,7 +111,13 @@ struct ForwardRows {
     const Outputs& to = call.outputs;
     const Place place = own_place();
     const float totals[2] = {quad_sum(softmax.row_sum[0]), quad_sum(softmax.row_sum[1])};
-    if (call.scheduler.splits.value > 1) return store_part(output, totals, place);
+    if ((kBalanced ? work.splits : call.scheduler.splits.value) > 1) {
+      return store_part(totals, place, true, [&](int half, float factor, float* target) {
+        store_row<F32>(output, half, keep_scaled(factor), reinterpret_cast<char*>(target), columns(half));
+      });
+    }
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) if (kBalanced && records(half))
+        to.part_ranges[flat_row(place, half)] = {};
     float factors[2];
     CUTE_UNROLL for (int half = 0; half < 2; ++half) factors[half] =
         totals[half] == 0 ? 0 : __fdividef(1, totals[half]);
@@ -133,19 +140,30 @@ struct ForwardRows {
     }
   }
 
-  // For merge_splits.cu, which adds the sink. `total` is the row's sum of weights.
-  INLINE RowResult partial_result(int half, float total) const {
-    RowResult result = finish(half, total, minus_infinity());
-    result.row_stats.gain = softmax.gain(half, total);
-    return result;
+  // For merge_splits.cu, which adds the sink. write(half, factor, target) stores the row's output.
+  template <class Write>
+  INLINE void store_part(const float (&totals)[2], const Place& place, bool has_stats, Write write) const {
+    const Outputs& to = call.outputs;
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
+      RowResult result = finish(half, totals[half], minus_infinity());
+      result.row_stats.gain = softmax.gain(half, totals[half]);
+      const int tile_rows = min(kTileQ, call.visibility.intervals.row_count);
+      const int64_t first = kBalanced ? work.first_slot * tile_rows + (row(half) - work.row) * work.splits
+                                      : flat_row(place, half) * call.scheduler.splits.value;
+      write(half, result.factor, to.partial_outputs + (first + place.split) * to.value_dim);
+      if (!has_stats || !records(half)) continue;
+      to.partial_stats[first + place.split] = result.row_stats;
+      if (kBalanced && place.split == 0) to.part_ranges[flat_row(place, half)] = {int(first), int(first) + work.splits};
+    }
   }
 
- private:
-  using Place = TileScheduler::Place;
+  INLINE int columns(int half) const { return exists(half) ? call.outputs.value_dim : 0; }
 
+ private:
   // Finding it again frees two registers in the main loop, which `rounded_sum` needs. With planes they stay in use.
   INLINE Place own_place() const {
-    if constexpr (HOPPER && kSumsRounded && !TileScorer::kStaged) return call.scheduler.locate(work.index);
+    if constexpr (HOPPER && kSumsRounded && !TileScorer::kStaged && !kBalanced)
+      return call.scheduler.locate(work.index);
     else return {work.batch, work.head, 0, work.split};
   }
 
@@ -202,22 +220,9 @@ struct ForwardRows {
     }
   }
 
-  template <int N>
-  INLINE void store_part(const float (&output)[N], const float (&totals)[2], const Place& place) const {
-    const Outputs& to = call.outputs;
-    CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      const RowResult result = partial_result(half, totals[half]);
-      const int64_t part = flat_row(place, half) * call.scheduler.splits.value + place.split;
-      char* const target = reinterpret_cast<char*>(to.partial_outputs + part * to.value_dim);
-      store_row<F32>(output, half, keep_scaled(result.factor), target, columns(half));
-      if (records(half)) to.partial_stats[part] = result.row_stats;
-    }
-  }
-
   INLINE int row(int half) const { return first_row + fragment_row(half); }
   INLINE bool exists(int half) const { return row(half) < call.visibility.intervals.row_count; }
   INLINE bool records(int half) const { return exists(half) && lane() % 4 == 0; }
-  INLINE int columns(int half) const { return exists(half) ? call.outputs.value_dim : 0; }
   INLINE float keep_scaled(float factor) const { return kDropout ? factor * call.dropout.keep_scale : factor; }
   INLINE int64_t flat_row(const Place& place, int half) const {
     const int64_t batch_head = call.scheduler.batch_head(place.batch, place.head);

@@ -3,7 +3,6 @@
 
 struct Params {
   Outputs outputs;
-  const Range* parts;  // each row's partial results; if null, every row has `splits` of them
   float scale;
   int splits, heads, rows, period, packed_heads, flat_rows;
 };
@@ -15,8 +14,9 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_merge_splits(const 
   const int row = flat_row % p.rows, head = flat_row / p.rows % p.heads, batch = flat_row / p.rows / p.heads;
   grid_dependency_wait();
   if (flat_row >= p.flat_rows) return;
-  const Range own = p.parts ? p.parts[flat_row] : Range{flat_row * p.splits, (flat_row + 1) * p.splits};
+  const Range own = to.part_ranges ? to.part_ranges[flat_row] : Range{flat_row * p.splits, (flat_row + 1) * p.splits};
   const int splits = own.end - own.start;
+  if (splits == 0) return;
   const SoftmaxStats* parts = to.partial_stats + own.start;
   const float* partials = to.partial_outputs + int64_t(own.start) * to.value_dim + 2 * pair;
 

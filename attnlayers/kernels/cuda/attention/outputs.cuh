@@ -12,6 +12,7 @@ struct Outputs {
   SoftmaxStats* stats;     // for the backward pass
   float* partial_outputs;  // (rows, splits, value_dim), when keys are split among work tiles
   SoftmaxStats* partial_stats;
+  Range* part_ranges;  // under stream-K, each row's partial results; none if it is finished
   int value_dim;
 
   INLINE float sink(int query_head) const { return sinks ? sinks[query_head] : minus_infinity(); }

@@ -48,6 +48,7 @@ def make_kernel(
         "LISTS_MASK": int(variant.lists_mask),
         "UNION_PARTS": MOST_PARTS if variant.union else 1,
         "BUNDLED": int(variant.bundled),
+        "BALANCED": int(variant.balanced),
         "TERM": variant.term.value,
         "LAST_TILE_FIRST": int(variant.term is Term.SLOPE and direction == "forward"),
         "TILE_Q": tiling.tile_q,

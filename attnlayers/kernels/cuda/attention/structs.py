@@ -106,6 +106,7 @@ class TileScheduler(NamedTuple):
     heads_per_key_head: Divisor
     splits: Divisor
     bundle: Divisor
+    batch_size: int
 
 
 class Outputs(NamedTuple):
@@ -116,6 +117,7 @@ class Outputs(NamedTuple):
     stats: Pointer
     partial_outputs: Pointer
     partial_stats: Pointer
+    part_ranges: Pointer
     value_dim: int
 
 
@@ -190,7 +192,6 @@ class ListTiles(NamedTuple):
 
 class MergeSplits(NamedTuple):
     outputs: Outputs
-    parts: Pointer
     scale: float
     splits: int
     heads: int

@@ -2,11 +2,11 @@
 // tiles it visits.
 #pragma once
 #include "divisor.cuh"
-#include "visibility.cuh"
+#include "stream_k.cuh"
 
 constexpr bool kOwnsKeys = OWNS_KEYS;
-constexpr bool kBundled = BUNDLED;
-constexpr bool kLastTileFirst = LAST_TILE_FIRST;  // so that a row's maximum need not rise with every tile
+constexpr bool kBundled = BUNDLED, kBalanced = BALANCED;  // the latter by stream-K, which takes the scheduler's place
+constexpr bool kLastTileFirst = LAST_TILE_FIRST;          // so that a row's maximum need not rise with every tile
 
 // Work tiles run through groups of heads whose columns fit in L2 together, and within a group the longest come first.
 struct TileScheduler {
@@ -20,11 +20,17 @@ struct TileScheduler {
   Divisor heads, heads_per_key_head;
   Divisor splits;  // split-KV: work tiles that share one tile of rows, each taking some of its columns
   Divisor bundle;  // in GQA's backward pass, neighbouring heads that one block takes in turn, to sum their dK and dV
+  int batch_size;
 
   // Called by a whole warp.
   INLINE int work_after(int index) const {
     if (!next_work) return index + gridDim.x;
     return gridDim.x + uniform(lane() == 0 ? atomicAdd(next_work, 1) : 0);
+  }
+
+  template <int kTileK>
+  INLINE StreamK<kTileK> stream_k(const Intervals& intervals) const {
+    return {intervals, batch_size, int(heads.value) * row_tiles};
   }
 
   INLINE int bundle_size() const { return kBundled ? bundle.value : 1; }
@@ -64,6 +70,7 @@ struct alignas(16) WorkTile {
   Sample real;
   const int* list;
   int gap_start, gap_length;  // the columns that a union skips
+  int first_slot, splits;     // as in a `Segment`
 
   // The only place that knows which tile a step visits.
   INLINE int column_at(int step) const {
@@ -74,6 +81,11 @@ struct alignas(16) WorkTile {
     if (is_listed()) return (__ldg(list + first + in_order(step)) >> 1) * kTileColumns;
     const int column = first + in_order(step) * kTileColumns;
     return kParts > 1 && column >= gap_start ? column + gap_length : column;
+  }
+
+  INLINE void keep_steps(Range kept) {
+    first += kept.start * (is_listed() ? 1 : kTileColumns);
+    steps = kept.end - kept.start;
   }
 
   // False if the dense mask is known to show that whole tile.
@@ -104,20 +116,38 @@ struct WorkTileInfo {
   // Called by a whole warp, which all get the work tile back. It visits the tiles that any row sees.
   INLINE WorkTile<kTileColumns> fill(const TileScheduler& scheduler, const Visibility& visibility, int index,
                                      int member = 0) {
-    TileScheduler::Place place = scheduler.locate(index);
-    place.head += member;  // of its bundle
-    return fill(scheduler, visibility, place, index);
+    WorkTile<kTileColumns> next = whole(scheduler, visibility, scheduler.locate(index), member);
+    next.index = index;
+    if (scheduler.splits.value > 1) {
+      const int share = scheduler.splits.divide(next.steps + scheduler.splits.value - 1).quotient;
+      const int skipped = min(next.steps, next.split * share);
+      next.keep_steps({skipped, min(skipped + share, next.steps)});
+    }
+    if (lane() == 0) work = next;
+    return next;
   }
 
   INLINE WorkTile<kTileColumns> fill(const TileScheduler& scheduler, const Visibility& visibility,
-                                     TileScheduler::Place place, int index = 0) {
+                                     const Segment& segment) {
+    const int head = segment.unit / scheduler.row_tiles, rank = segment.unit % scheduler.row_tiles;
+    WorkTile<kTileColumns> next = whole(scheduler, visibility, {segment.batch, head, rank, segment.split});
+    next.keep_steps(segment.of(next.steps));
+    next.first_slot = segment.first_slot, next.splits = segment.splits;
+    if (lane() == 0) work = next;
+    return next;
+  }
+
+ private:
+  // A bundle's members take their rows in the order of its first head.
+  INLINE WorkTile<kTileColumns> whole(const TileScheduler& scheduler, const Visibility& visibility,
+                                      TileScheduler::Place place, int member = 0) {
     const auto [batch, head, rank, split] = place;
     const Intervals& intervals = visibility.intervals;
-    WorkTile<kTileColumns> next = {batch, head};
+    WorkTile<kTileColumns> next = {batch, head + member};
     next.row = kTileRows * row_tile(visibility.blocks, batch, head, kOwnsKeys ? scheduler.first_rank + rank : rank,
                                     scheduler.row_tiles);
     next.key_head = scheduler.heads_per_key_head.divide(head).quotient;
-    next.split = split, next.index = index;
+    next.split = split;
     next.real = intervals.sample(batch);
 
     Range parts[kParts], seen;
@@ -129,17 +159,9 @@ struct WorkTileInfo {
       if (kSparse || (kListsMask && visibility.blocks.counts)) visit_listed(next, visibility.blocks, seen);
       else visit_all(next, seen, parts);
     }
-    if (scheduler.splits.value > 1) {
-      const int share = scheduler.splits.divide(next.steps + scheduler.splits.value - 1).quotient;
-      const int skipped = min(next.steps, split * share);
-      next.first += skipped * (next.is_listed() ? 1 : kTileColumns);
-      next.steps = min(share, next.steps - skipped);
-    }
-    if (lane() == 0) work = next;
     return next;
   }
 
- private:
   static INLINE Range hull(Range a, Range b) { return {min(a.start, b.start), max(a.end, b.end)}; }
 
   // Returns the hull of the rows' intervals.

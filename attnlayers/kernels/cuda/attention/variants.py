@@ -72,7 +72,8 @@ class Variant(NamedTuple):
     fine: bool = False  # whether the listed blocks are multiples of only 64
     union: bool = False
     term: Term = Term.NONE
-    paged: bool = False  # only in the forward pass
+    paged: bool = False  # these two only in the forward pass
+    balanced: bool = False  # whether the blocks share out the keys by stream-K
     learns_term: bool = False  # these two only in the backward pass
     bundled: bool = False  # whether a block sums dK and dV over several query heads
 
@@ -145,6 +146,7 @@ class Variant(NamedTuple):
             + ["fine block lists" if self.fine else "block lists"] * self.sparse
             + ["a union"] * self.union
             + ["pages"] * self.paged
+            + ["stream-K"] * self.balanced
             + ["grouped heads"] * self.bundled
             + [f"a{' learned' * self.learns_term} position term of {words(self.term)}"] * (self.term is not Term.NONE)
         )

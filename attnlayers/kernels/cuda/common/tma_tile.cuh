@@ -63,10 +63,8 @@ struct alignas(1024) Tile {
     };
   }
   // `first_column` starts a slab.
-  INLINE auto summed_over_rows(int first_column = 0, int first_row = 0) const {
-    return [start = descriptor(slabs[first_column / kSlab] + first_row * kRowBytes)](int depth) {
-      return start + depth * kRowBytes / 16;
-    };
+  INLINE auto summed_over_rows(int first_column = 0) const {
+    return [start = descriptor(slabs[first_column / kSlab])](int depth) { return start + depth * kRowBytes / 16; };
   }
 
  private:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ....operands import VECTORS, Operands
 from ...common import round_up
-from ...jit.structs import Pointer
 from ..family import Family
 from ..programs import Kernel, make_kernel
 from ..structs import ForwardCall, View
@@ -33,8 +32,6 @@ class DecodeParams(NamedTuple):
     query: View
     pools: Pools
     call: ForwardCall
-    parts: Pointer
-    batch_size: int
 
 
 def can_decode(operands: Operands) -> bool:
@@ -42,13 +39,15 @@ def can_decode(operands: Operands) -> bool:
     return is_few and not operands.dropout_p and operands.layout is None and operands.term != VECTORS
 
 
-def should_decode(used: Operands) -> bool:
-    """For a call that it can run: whether the family's own kernel cannot, or may leave most of the card idle."""
-    batch, _, rows, head_dim = used.query.shape
-    if used.key_scale is not None or max(head_dim, used.value.shape[3]) > NARROW_DIM:
-        return True
-    may_be_uneven = batch > 1 and (used.key_start is not None or used.key_end is not None)
-    return may_be_uneven and rows <= TILE_HEIGHTS[-1] and used.k_len >= _FEWEST_BALANCED_KEYS
+def must_decode(used: Operands) -> bool:
+    """For a call that it can run: whether the families' own kernels cannot, or would read the keys several times."""
+    return used.key_scale is not None or max(used.query.shape[3], used.value.shape[3]) > NARROW_DIM
+
+
+def may_be_uneven(used: Operands) -> bool:
+    """Likewise, whether one sample may leave most of the card idle unless the keys are shared out on the device."""
+    (batch, _, rows, _), has_lengths = used.query.shape, used.key_start is not None or used.key_end is not None
+    return has_lengths and batch > 1 and rows <= TILE_HEIGHTS[-1] and used.k_len >= _FEWEST_BALANCED_KEYS
 
 
 def may_be_latent(operands: Operands) -> bool:
@@ -57,10 +56,10 @@ def may_be_latent(operands: Operands) -> bool:
     return is_wide and value.shape[3] <= key.shape[3] and key.stride() == value.stride() and operands.key_scale is None
 
 
-def arguments(used: Operands, call: ForwardCall, parts: Pointer) -> DecodeParams:
+def arguments(used: Operands, call: ForwardCall) -> DecodeParams:
     views = (view(name, getattr(used, name)) for name in Pools._fields[:4])
     pools = Pools._make((*views, used.key.shape[3], used.value.shape[3]))
-    return DecodeParams(view("query", used.query), pools, call, parts, used.query.shape[0])
+    return DecodeParams(view("query", used.query), pools, call)
 
 
 def tile_height(variant: Variant, rows: int) -> int:
@@ -87,7 +86,7 @@ def decode_kernel(
     dim = max(variant.head_dim, variant.value_dim)
     column_warps = 1 if dim <= 128 else 2 if dim <= 256 else 4
     head_dim, value_dim = (round_up(d, (32 if is_int8 else 16) * column_warps) for d in variant[2:4])
-    variant = variant._replace(head_dim=head_dim, value_dim=value_dim, paged=False)  # it always looks at the table
+    variant = variant._replace(head_dim=head_dim, value_dim=value_dim, paged=False, balanced=True)
     tilings = (Tiling(tile_q, tile_k, tile_q // 16 * column_warps) for tile_k in (32, 16))
     layout = first_that_fits(variant, (_layout(variant, tiling, is_int8, is_latent) for tiling in tilings))
     detail = f"{tile_q} rows" + ", int8 keys" * is_int8 + ", latent values" * is_latent + " in training" * saves

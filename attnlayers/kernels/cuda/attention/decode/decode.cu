@@ -5,7 +5,6 @@
 // Every result is partial, and merge_splits.cu finishes it.
 #include "../forward_rows.cuh"
 #include "stored_tiles.cuh"
-#include "stream_k.cuh"
 
 constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kStages = STAGES, kRowWarps = kTileQ / 16;
 constexpr int kColumnWarps = WARPS / kRowWarps, kDepth = HEAD_DIM / kColumnWarps, kWidth = VALUE_DIM / kColumnWarps;
@@ -16,8 +15,6 @@ struct Params {
   View query;
   Pools pools;
   ForwardCall call;
-  Range* parts;  // for each row, where its partial results are
-  int batch_size;
 };
 
 struct Shared {
@@ -62,38 +59,18 @@ INLINE void load_query(Factor<Element> (&query)[kDepth / 16], const Params& p, c
   }
 }
 
-INLINE void store_part(const Params& p, const WorkTile<kTileK>& work, const Segment& segment, const Rows& rows,
-                       const Fragment<kWidth>& output) {
-  const Outputs& to = p.call.outputs;
-  const int row_count = p.call.visibility.intervals.row_count, column = column_warp() * kWidth;
-  CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-    const int tile_row = 16 * row_warp() + fragment_row(half), row = work.row + tile_row;
-    const int first = segment.first_slot * min(kTileQ, row_count) + tile_row * segment.slots;
-    const int64_t part = first + segment.slot;
-    const RowResult result = rows.partial_result(half, quad_sum(rows.softmax.row_sum[half]));
-    Tiles::store(output, half, result.factor, to.partial_outputs + part * to.value_dim + column,
-                 row < row_count ? to.value_dim - column : 0);
-    if (row >= row_count || column || lane() % 4) continue;
-    to.partial_stats[part] = result.row_stats;
-    if (segment.slot == 0)
-      p.parts[p.call.scheduler.batch_head(work.batch, work.head) * row_count + row] = {first, first + segment.slots};
-  }
-}
-
 INLINE void attend(const Params& p, Shared& shared, const Segment& segment) {
   const ForwardCall& call = p.call;
   const Intervals& intervals = call.visibility.intervals;
-  const int row_tiles = call.scheduler.row_tiles, warp_row = 16 * row_warp();
+  const int warp_row = 16 * row_warp(), column = column_warp() * kWidth;
   __syncthreads();
-  if (threadIdx.x < 32)
-    shared.info.fill(call.scheduler, call.visibility,
-                     {segment.batch, segment.unit / row_tiles, segment.unit % row_tiles});
+  if (threadIdx.x < 32) shared.info.fill(call.scheduler, call.visibility, segment);
   __syncthreads();
   const WorkTile<kTileK>& work = shared.info.work;
-  const Range steps = segment.of(work.steps);
+  const int steps = uniform(work.steps);
 
   auto load = [&](int step) {
-    if (step < steps.end) {
+    if (step < steps) {
       const int key = work.column_at(step);
       shared.tiles[step % kStages].load(p.pools, {call.pages, work.batch, work.key_head, key, work.real.columns});
       shared.planes[step % kStages].stage<THREADS>(call.scoring, work, step, work.corner(key), intervals.row_count,
@@ -101,14 +78,14 @@ INLINE void attend(const Params& p, Shared& shared, const Segment& segment) {
     }
     cute::cp_async_fence();
   };
-  CUTE_NO_UNROLL for (int stage = 0; stage < kStages; ++stage) load(steps.start + stage);
+  CUTE_NO_UNROLL for (int stage = 0; stage < kStages; ++stage) load(stage);
 
   Factor<Element> query[kDepth / 16];
   load_query(query, p, work);
   const RowMask<kTileK> row_mask = shared.info.row_mask<kTileK>(warp_row);
   Rows rows(call, work, row_mask, warp_row);
   Fragment<kWidth> output[1] = {};
-  CUTE_NO_UNROLL for (int step = steps.start; step < steps.end; ++step) {
+  CUTE_NO_UNROLL for (int step = 0; step < steps; ++step) {
     const int key = work.column_at(step);
     const Tiles& tiles = shared.tiles[step % kStages];
     Fragment<kTileK> scores = {};
@@ -117,26 +94,28 @@ INLINE void attend(const Params& p, Shared& shared, const Segment& segment) {
     tiles.add_scores(scores, query, column_warp() * kDepth);
     if constexpr (kColumnWarps > 1) add_up_columns(scores, shared);
     tiles.finish_scores(scores);
-    rows.apply_planes(scores, shared.planes[step % kStages], row_mask, key, step == steps.start, work.reads_mask(step));
+    rows.apply_planes(scores, shared.planes[step % kStages], row_mask, key, step == 0, work.reads_mask(step));
     rows.update_max(scores, row_mask, key);
     rows.exponentiate(scores, key, [](int) {});
     rows.softmax.rescale(output[0]);
-    tiles.add_output(output, scores, column_warp() * kWidth, [&](const auto& weights) {
+    tiles.add_output(output, scores, column, [&](const auto& weights) {
       if constexpr (kSumsRounded) add_row_sums(rows.softmax.rounded_sum, weights), rows.softmax.fold_rounded_sum();
     });
     __syncthreads();
     load(step + kStages);
   }
-  store_part(p, work, segment, rows, output[0]);
+  const float totals[2] = {quad_sum(rows.softmax.row_sum[0]), quad_sum(rows.softmax.row_sum[1])};
+  rows.store_part(totals, {work.batch, work.head, 0, work.split}, column == 0, [&](int half, float factor, float* row) {
+    Tiles::store(output[0], half, factor, row + column, rows.columns(half) - column);
+  });
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,
                                         RESIDENT_BLOCKS) void attnlayers_decode(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const TileScheduler& scheduler = p.call.scheduler;
   grid_dependency_wait();
-  const StreamK<kTileK> line = {p.call.visibility.intervals, p.batch_size,
-                                int(scheduler.heads.value) * scheduler.row_tiles};
-  line.for_each_segment([&](const Segment& segment) { attend(p, shared, segment); });
+  p.call.scheduler.stream_k<kTileK>(p.call.visibility.intervals).for_each_segment([&](const Segment& segment) {
+    attend(p, shared, segment);
+  });
 }

@@ -46,7 +46,7 @@ def _tensor_map(name: str, tensor: Tensor, box_columns: int, box_rows: int, offs
 class Hopper(Family):
     folder = Path(__file__).parent
     forward_params, backward_params = ForwardParams, BackwardParams
-    is_persistent = True
+    is_persistent = balances = True
     producer_threads = 128
     blocks_per_sm = 1
 

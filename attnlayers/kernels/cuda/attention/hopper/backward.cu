@@ -2,8 +2,8 @@
 // registers, and adds its share of dQ to the workspace.
 //
 // With 128 keys, each of the two consumers takes 64 of them. Wider heads leave registers for only 64 keys: then each
-// consumer takes half of the queries for the scores, and half of the columns of dK and dV. In between, a consumer keeps
-// its 64 keys by taking the queries in two passes.
+// consumer takes half of the queries for the scores, and half of the columns of dK and dV. In between, a crowded
+// consumer keeps its 64 keys by never holding both the scores and the d weights.
 #include "../backward_rows.cuh"
 #include "work_queue.cuh"
 #include "ping_pong.cuh"
@@ -13,12 +13,11 @@
 constexpr int kTileQ = TILE_Q, kTileK = TILE_K;
 constexpr bool kSharesKeys = kTileK == 64;
 constexpr bool kAddsQuery = ADDS_QUERY;
-constexpr bool kPostsScores = kSharesKeys || kAddsQuery;
+constexpr bool kIsCrowded = !kSharesKeys && HEAD_DIM + VALUE_DIM > 256;
+constexpr bool kReadsPosted = kSharesKeys || kIsCrowded, kPostsScores = kReadsPosted || kAddsQuery;
 // Of the products that one consumer computes.
 constexpr int kScoreColumns = SCORE_COLUMNS, kKeyColumns = KEY_COLUMNS, kValueColumns = VALUE_COLUMNS,
               kQueryColumns = QUERY_COLUMNS;
-constexpr int kPasses = kSharesKeys ? 1 : kTileQ / kScoreColumns;
-constexpr bool kOverlapsQuery = OVERLAPS;  // whether dQ's product has registers beside those of dK and dV
 
 using ScoreMma = WGMMA(SCORE_COLUMNS, ELEMENT, SS)<gmma::Major::K, gmma::Major::K>;
 using KeyMma = WGMMA(KEY_COLUMNS, ELEMENT, RS)<gmma::Major::K, gmma::Major::MN>;
@@ -136,30 +135,53 @@ struct Consumer {
       shared.posted_pipeline.consumer_release(turn - 1);
       call.workspace.add_to_query(grad_query, rows.batch_head(), previous_query + query_row + warp_row, query_column);
     };
-    auto finish_previous_query = [&] {
-      Fragment<kQueryColumns> grad_query;
-      issue_previous_query(grad_query);
-      cute::warpgroup_wait<0>();
-      add_previous_query(grad_query);
-    };
 
     shared.key_pipeline.consumer_wait(key_turn);
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int query = work.column_at(step), slot = shared.query_pipeline.slot(turn);
       const auto& queries = shared.queries[slot];
       const auto& grad_outs = shared.grad_outs[slot];
+      Fragment<kScoreColumns> scores, grad_weights;
       Operand<kScoreColumns> weights, grad_scores;
+      auto issue_grad_weights = [&] {
+        issue_product<ScoreMma, VALUE_DIM>(grad_weights, values.summed_over_columns(first_key()),
+                                           grad_outs.summed_over_columns(first_query()));
+      };
+
+      shared.query_pipeline.consumer_wait(turn);
+      issue_product<ScoreMma, HEAD_DIM>(scores, keys.summed_over_columns(first_key()),
+                                        queries.summed_over_columns(first_query()));
+      if constexpr (!kIsCrowded) issue_grad_weights();
+      if (step > 0) ping_pong.pass(PingPongOn::kMma);
+      cute::warpgroup_wait<0>();
+      pin(scores);
+      if constexpr (!kIsCrowded) pin(grad_weights);
+      const auto& planes = shared.queue.await_planes(turn);
+      if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
+      rows.differentiate({query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores,
+                          kIsCrowded ? scores : grad_weights},
+                         weights, grad_scores);
+      if constexpr (kIsCrowded) {  // those d scores were never used, and so not computed
+        issue_grad_weights();
+        issue_accumulate<ValueMma>(grad_value, weights, grad_outs.summed_over_rows());
+        cute::warpgroup_wait<0>();
+        pin(grad_weights), pin(grad_value), pin(weights);
+        rows.grad_scores_from(weights, grad_weights, shared.statistics[slot], grad_scores);
+      }
+      if constexpr (!kLearnsVectors) shared.queue.release_planes(turn);
+      if constexpr (kPostsScores) post(weights, grad_scores);
 
       auto issue_keys = [&] {
-        const int first_row = kPasses > 1 ? rows.tile_column : 0;
-        const auto from_grad_outs = grad_outs.summed_over_rows(kValueColumns * column_part(), first_row);
-        const auto from_queries = queries.summed_over_rows(kKeyColumns * column_part(), first_row);
+        const auto from_grad_outs = grad_outs.summed_over_rows(kValueColumns * column_part());
+        const auto from_queries = queries.summed_over_rows(kKeyColumns * column_part());
         if constexpr (kSharesKeys) {
           shared.posted_pipeline.consumer_wait(turn);
           issue_product<SharedValueMma, kTileQ>(grad_value, posted_weights().summed_over_columns(), from_grad_outs,
                                                 true);
-          issue_product<SharedKeyMma, kTileQ>(grad_key, shared.posted[turn % 2].summed_over_columns(), from_queries,
-                                              true);
+        }
+        if constexpr (kReadsPosted) {
+          issue_product<SharedKeyMma, kTileQ>(grad_key, shared.posted[turn % 2].summed_over_columns(first_key()),
+                                              from_queries, true);
         } else {
           issue_accumulate<ValueMma>(grad_value, weights, from_grad_outs);
           issue_accumulate<KeyMma>(grad_key, grad_scores, from_queries);
@@ -169,40 +191,17 @@ struct Consumer {
         cute::warpgroup_wait<0>();
         pin(grad_key);
         pin(grad_value);
-        if constexpr (!kSharesKeys) pin(weights), pin(grad_scores);
+        if constexpr (!kReadsPosted) pin(weights), pin(grad_scores);
       };
-
-      shared.query_pipeline.consumer_wait(turn);
-      CUTE_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-        Fragment<kScoreColumns> scores, grad_weights;
-        if (pass > 0) issue_keys();
-        const int first = rows.tile_column = first_query() + pass * kScoreColumns;
-        // A shuffle hides that the passes' descriptors are the same. There are no registers to keep them in.
-        const int key_row = kPasses > 1 ? uniform(first_key()) : first_key();
-        issue_product<ScoreMma, HEAD_DIM>(scores, keys.summed_over_columns(key_row),
-                                          queries.summed_over_columns(first));
-        issue_product<ScoreMma, VALUE_DIM>(grad_weights, values.summed_over_columns(key_row),
-                                           grad_outs.summed_over_columns(first));
-        if (step > 0 && pass == 0) ping_pong.pass(PingPongOn::kMma);
-        if (pass > 0) await_keys();
-        else cute::warpgroup_wait<0>();
-        pin(scores);
-        pin(grad_weights);
-        const auto& planes = shared.queue.await_planes(turn);
-        if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
-        rows.differentiate(
-            {query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores, grad_weights},
-            weights, grad_scores);
-        if (!kLearnsVectors && pass == kPasses - 1) shared.queue.release_planes(turn);
-        if constexpr (kPostsScores) post(weights, grad_scores, first, pass);
-      }
-
+      // Either barrier shows that the consumer's four warps have posted.
+      if constexpr (kIsCrowded && kPingPongOn == PingPongOn::kNone)
+        cutlass::arch::NamedBarrier::sync(128, ping_pong.group);
       ping_pong.await(PingPongOn::kMma);
-      if (kOverlapsQuery && kAddsQuery && step > 0) {
+      if (kAddsQuery && step > 0) {
         Fragment<kQueryColumns> grad_query;
         issue_previous_query(grad_query);
         issue_keys();
-        cute::warpgroup_wait<2>();
+        cute::warpgroup_wait<kIsCrowded ? 1 : 2>();
         add_previous_query(grad_query);
         await_keys();
       } else {
@@ -210,17 +209,21 @@ struct Consumer {
         await_keys();
       }
       shared.query_pipeline.consumer_release_thread(turn);
-      if (!kOverlapsQuery && kAddsQuery && step > 0) finish_previous_query();
-      if constexpr (kSharesKeys && !kAddsQuery) shared.posted_pipeline.consumer_release(turn);
+      if constexpr (kReadsPosted && !kAddsQuery) shared.posted_pipeline.consumer_release(turn);
       if constexpr (kLearnsVectors) {
         await_consumers();
-        rows.add_vector_gradients(step, shared.queue.planes_of(turn), shared.term_scratch);
+        rows.add_vector_gradients(step, planes, shared.term_scratch);
         shared.queue.release_planes(turn);
       }
       previous_query = query;
     }
     ping_pong.pass(PingPongOn::kMma);
-    if constexpr (kAddsQuery) finish_previous_query();
+    if constexpr (kAddsQuery) {
+      Fragment<kQueryColumns> grad_query;
+      issue_previous_query(grad_query);
+      cute::warpgroup_wait<0>();
+      add_previous_query(grad_query);
+    }
     shared.key_pipeline.consumer_release(key_turn++);
   }
 
@@ -228,12 +231,10 @@ struct Consumer {
 
   INLINE Tile<kTileK, kTileQ, 64>& posted_weights() const { return shared.posted[(kSharesKeys ? 2 : 0) + turn % 2]; }
 
-  INLINE void post(const Operand<kScoreColumns>& weights, const Operand<kScoreColumns>& grad_scores, int query,
-                   int pass) {
-    if (pass == 0) shared.posted_pipeline.producer_acquire(turn);
-    shared.posted[turn % 2].store(grad_scores, first_key() + warp_row, query);
-    if constexpr (kSharesKeys) posted_weights().store(weights, warp_row, query);
-    if (pass < kPasses - 1) return;
+  INLINE void post(const Operand<kScoreColumns>& weights, const Operand<kScoreColumns>& grad_scores) {
+    shared.posted_pipeline.producer_acquire(turn);
+    shared.posted[turn % 2].store(grad_scores, first_key() + warp_row, first_query());
+    if constexpr (kSharesKeys) posted_weights().store(weights, warp_row, first_query());
     cutlass::arch::fence_view_async_shared();
     shared.posted_pipeline.producer_commit(turn);
   }

@@ -123,14 +123,13 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
 
 def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
     dims, shares_keys = (variant.head_dim, variant.value_dim), tiling.tile_k == 64
-    is_crowded = not shares_keys and sum(dims) > 256  # by dK and dV
-    score_columns = tiling.tile_q // 2 if shares_keys or is_crowded else tiling.tile_q
+    score_columns = tiling.tile_q // 2 if shares_keys else tiling.tile_q
     key_columns, value_columns = (dim // 2 if shares_keys else dim for dim in dims)
     query_columns = variant.head_dim if tiling.tile_q == 128 else variant.head_dim // 2
     owned = tiling.owned_stages * sum(_tile_bytes(tiling.tile_k, dim) for dim in dims)
     streamed = sum(_tile_bytes(tiling.tile_q, dim) for dim in dims) + statistics_bytes(variant, tiling)
     # With any of these the tensor cores are not the limit.
-    takes_turns = not (variant.dropout or variant.learns_term or variant.term is Term.VECTORS or is_crowded)
+    takes_turns = not (variant.dropout or variant.learns_term or variant.term is Term.VECTORS)
     posted = (4 if shares_keys else 2) * _tile_bytes(tiling.tile_k, tiling.tile_q)
     return _layout(
         variant,
@@ -146,7 +145,6 @@ def backward_layout(variant: Variant, tiling: Tiling) -> Layout:
         KEY_SLAB=_slab(query_columns),
         VALUE_SLAB=_slab(query_columns if dims[0] == dims[1] else variant.value_dim),
         GRAD_OUT_SLAB=_slab(value_columns),
-        OVERLAPS=int(not is_crowded),
         # A consumer whose turn it is may wait for the next queries, which with one slot need the other's turn first.
         PING_PONG_ON=_ON_MMA if takes_turns and not shares_keys and tiling.stages > 1 else _NO_PING_PONG,
     )
@@ -157,8 +155,8 @@ def backward(variant: Variant) -> Layout:
     is_crowded = variant.has_planes and (variant.dropout or variant.transforms_scores)
     most_dims = 0 if variant.fine else 64 if variant.term is Term.VECTORS else 96 if is_crowded else 128
     dim = max(variant.head_dim, variant.value_dim)
-    takes_passes = variant.is_plain and variant.head_dim <= 192 and variant.value_dim <= 128
-    tile_k = 128 if dim <= most_dims or takes_passes else 64
+    squeezes_in = variant.is_plain and variant.head_dim <= 192 and variant.value_dim <= 128  # as `kIsCrowded`
+    tile_k = 128 if dim <= most_dims or squeezes_in else 64
     is_bare = variant._replace(sparse=False, term=Term.NONE).is_plain and not variant.fine
     tile_q = 128 if dim <= 64 and is_bare and variant.term in (Term.NONE, Term.SLOPE, Term.SCALARS) else 64
     depths = ((4, 2), (3, 2), (2, 2), (3, 1), (2, 1), (1, 1))

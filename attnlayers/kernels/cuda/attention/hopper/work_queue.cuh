@@ -44,14 +44,19 @@ struct WorkQueue {
     // Unless it takes tensors to plan the first work tile, that overlaps the previous kernel too.
     if (visibility.reads_memory()) grid_dependency_wait();
     unsigned turn = 0;
-    for (int index = blockIdx.x; index < scheduler.work_tiles; index = scheduler.work_after(index)) {
-      CUTE_NO_UNROLL for (int member = 0; member < scheduler.bundle_size(); ++member, ++turn) {
-        info_pipeline.producer_acquire(turn);
-        const Work work = infos[info_pipeline.slot(turn)].fill(scheduler, visibility, index, member);
-        info_pipeline.producer_commit_thread(turn);
-        if (turn == 0) grid_dependency_wait();
-        if (work.steps > 0) body(work);
-      }
+    auto post = [&](const auto&... which) {
+      info_pipeline.producer_acquire(turn);
+      const Work work = infos[info_pipeline.slot(turn)].fill(scheduler, visibility, which...);
+      info_pipeline.producer_commit_thread(turn);
+      if (turn == 0) grid_dependency_wait();
+      if (work.steps > 0) body(work);
+      ++turn;
+    };
+    if constexpr (kBalanced) {
+      scheduler.stream_k<kTileK>(visibility.intervals).for_each_segment(post);
+    } else {
+      for (int index = blockIdx.x; index < scheduler.work_tiles; index = scheduler.work_after(index))
+        CUTE_NO_UNROLL for (int member = 0; member < scheduler.bundle_size(); ++member) post(index, member);
     }
     info_pipeline.producer_acquire(turn);
     if (lane() == 0) infos[info_pipeline.slot(turn)].work.steps = Work::kNoMoreWork;
@@ -104,10 +109,8 @@ struct WorkQueue {
 
   INLINE const Planes& await_planes(unsigned turn) {
     if constexpr (kHasPlanes) plane_pipeline.consumer_wait(turn);
-    return planes_of(turn);
+    return planes[plane_pipeline.slot(turn)];
   }
-
-  INLINE const Planes& planes_of(unsigned turn) const { return planes[plane_pipeline.slot(turn)]; }
 
   INLINE void release_planes(unsigned turn) {
     if constexpr (kHasPlanes) plane_pipeline.consumer_release_thread(turn);

@@ -40,7 +40,7 @@ def _heads(operands: Operands, value_offset: int = 0) -> dict[str, View]:
 class Mma(Family):
     folder = Path(__file__).parent
     forward_params, backward_params = ForwardParams, BackwardParams
-    is_persistent = False
+    is_persistent = balances = False
     producer_threads = 0
     blocks_per_sm = 2
 

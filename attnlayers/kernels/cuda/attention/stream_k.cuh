@@ -1,40 +1,47 @@
 // Stream-K: the key tiles of all work tiles are laid end to end, and each block takes an equal stretch of that line.
 // The lengths are read here, on the device, so one long sample among short ones still has the whole card.
 #pragma once
-#include "../visibility.cuh"
+#include "visibility.cuh"
 
 // What one block does of one work tile.
 struct Segment {
-  int batch, unit;  // a sample's units are its heads times its tiles of rows
-  unsigned from, to, cost;
-  int first_slot, slots, slot;  // the unit's partial results, and which of those is this one
+  int batch, unit;                // a sample's units are its heads times its tiles of rows
+  unsigned from, to, cost;        // costs are estimates, so the block takes that share of the steps there really are
+  int first_slot, splits, split;  // the unit's partial results, and which of those is this one
 
-  // Costs are estimates, so this is the same share of the steps that there really are.
   INLINE Range of(int steps) const { return {int(uint64_t(steps) * from / cost), int(uint64_t(steps) * to / cost)}; }
 };
 
 template <int kTileK>
 struct StreamK {
-  static constexpr unsigned kStartCost = 1;   // of a work tile, in key tiles. So even an empty one has a block.
-  static constexpr unsigned kLeastShare = 3;  // shorter stretches would cost the merge more than they save
+  // In key tiles.
+  static constexpr unsigned kStartCost = 1;  // of a work tile, so that even an empty one has a block
+  static constexpr unsigned kMergeCost = 4, kLeastShare = 3;
 
   const Intervals& intervals;
   int batch_size, units;
 
-  // Each warp of the block must call it, and sees the same segments.
+  // For a whole warp.
   template <class Visit>
   INLINE void for_each_segment(Visit visit) const {
-    unsigned total = 0;
-    CUTE_NO_UNROLL for (int batch = lane(); batch < batch_size; batch += 32) total += cost_of(batch);
-    total = __reduce_add_sync(kWholeWarp, total) * units;
-    const unsigned share = max(kLeastShare, (total + gridDim.x - 1) / gridDim.x);
+    unsigned total = 0, longest = 0;
+    CUTE_NO_UNROLL for (int batch = lane(); batch < batch_size; batch += 32) {
+      const unsigned cost = cost_of(batch);
+      total += cost, longest = max(longest, cost);
+    }
+    total = __reduce_add_sync(kWholeWarp, total) * units, longest = __reduce_max_sync(kWholeWarp, longest);
+    unsigned share = max(kLeastShare, (total + gridDim.x - 1) / gridDim.x);
+    // Samples that are even enough are not worth cutting: all then cost the same, and each block takes one work tile.
+    const bool stay_whole = batch_size * units <= gridDim.x && longest <= share + kMergeCost;
+    if (stay_whole) share = longest, total = longest * batch_size * units;
     const unsigned end = min(total, (blockIdx.x + 1) * share);
-    unsigned at = blockIdx.x * share, sample_start = 0;
+    unsigned at = blockIdx.x * share;
     if (at >= end) return;
-    int batch = sample_at(at, sample_start);
+    unsigned sample_start = stay_whole ? blockIdx.x / units * units * longest : 0;
+    int batch = stay_whole ? blockIdx.x / units : sample_at(at, sample_start);
     CUTE_NO_UNROLL while (at < end) {
-      const unsigned cost = cost_of(batch), unit = (at - sample_start) / cost, start = sample_start + unit * cost;
-      const unsigned stop = min(end, start + cost);
+      const unsigned cost = stay_whole ? longest : cost_of(batch), unit = (at - sample_start) / cost;
+      const unsigned start = sample_start + unit * cost, stop = min(end, start + cost);
       const int first_block = start / share, last_block = (start + cost - 1) / share;
       // Each segment has a later block or a later unit than the one before it, so their sum numbers the slots.
       visit(Segment{batch, int(unit), at - start, stop - start, cost, first_block + batch * units + int(unit),
