@@ -23,7 +23,7 @@ _NO_BLOCKS = structs.Blocks()
 _NO_PAGES = structs.PageTable(None, 0, 0, 0, structs.Divisor(1, 0, 0))
 _NO_TERM = structs.PositionTerm(NO_VIEW, NO_VIEW)
 _TERMS = {"": Term.NONE, SLOPE: Term.SLOPE, SCALARS: Term.SCALARS, VECTORS: Term.VECTORS}
-_GROUP_WAVES = 2
+_MOST_BUNDLES = 8  # in a group
 _FEWEST_LISTED_COLUMNS = 384  # with fewer, there is too little to skip to pay for a launch
 
 
@@ -221,14 +221,10 @@ class Grid:
             head_bytes = self.intervals.column_count * (key.shape[3] + value.shape[3]) * key.element_size()
             head_bytes = 2 * bundle * head_bytes if self.is_transposed else head_bytes // heads_per_key_head
             heads_per_group = max(1, min(card.L2_cache_size // 3 // max(1, head_bytes), len(heads)))
-            if (
-                bundle > 1
-            ):  # its longest tiles take so long that a group needs enough others to fill the card beside them
-                groups = max(
-                    1,
-                    len(heads) // max(heads_per_group, ceil_div(_GROUP_WAVES * card.multi_processor_count, row_tiles)),
-                )
-                heads_per_group = ceil_div(len(heads), groups)
+            if bundle > 1:
+                # Its longest tile takes so long that it needs two waves of others beside it, as far as L2 allows.
+                wanted = max(heads_per_group, min(ceil_div(2 * card.multi_processor_count, row_tiles), _MOST_BUNDLES))
+                heads_per_group = ceil_div(len(heads), max(1, len(heads) // wanted))
         full_groups, left_over = divmod(len(heads), heads_per_group)
         return blocks, structs.TileScheduler(
             next_work=counter if work_tiles > blocks and self.hides_tiles else None,
