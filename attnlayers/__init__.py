@@ -6,7 +6,7 @@ from .biases import ALiBi, DistanceBias, RelativeKeys
 from .cache import KVCache
 from .diagnostics import Comparison, ComparisonRow, compare_backends
 from .functional import Explanation, attention, explain, merge_attention
-from .interop import convert, describe, load_checkpoint, optimize, restore
+from .interop import convert, describe, load_checkpoint, optimize, register_converter, restore
 from .layers import (
     ConformerEncoder,
     ConformerEncoderLayer,
@@ -64,6 +64,7 @@ __all__ = [
     "optimize",
     "quantize_int8",
     "register_backend",
+    "register_converter",
     "restore",
     "set_backend",
 ]

@@ -1,12 +1,16 @@
 """Checks of single arguments, shared by masks, layers and `attention`."""
 
+import difflib
 import numbers
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._torch_private import is_exporting
+from ._tracing import is_traced_size
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -26,6 +30,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if is_traced_size(value):
+        return value
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an int, got {describe(value)}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
@@ -49,6 +55,24 @@ def dropout_rate(name: str, value: Any) -> float:
     if not 0 <= rate < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
     return rate
+
+
+def is_named_by(pattern: str, name: str) -> bool:
+    """Whether an entry of `skip` names the module, or one that holds it."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def checked_skip(model: nn.Module, skip: Any) -> list[str]:
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold names of modules, got {describe(pattern)}")
+        if not any(is_named_by(pattern, name) for name in names):
+            close = difflib.get_close_matches(pattern, {*names, *(name.rpartition(".")[2] for name in names)}, 1)
+            advice = f"; did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"skip holds {pattern!r}, which names no module of this {type(model).__name__}{advice}")
+    return patterns
 
 
 def is_overridden(instance: object, cls: type, method: str) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._autocast import as_autocast_input, without_autocast
 from ._checks import describe
+from ._tracing import wants_standard_operators
 from ._validation import check_pools, checked_call, lowered_bias
 from .backends import AttentionCall
 from .backends._cutlass import Cutlass
@@ -115,7 +116,7 @@ def kernels_for(backend: str, query: Tensor) -> Cutlass | None:
     """Our CUDA kernels, if that backend would try them."""
     by_device = query.is_cuda and check_backend_name(backend) in ("auto", "block_sparse")
     planner = BACKENDS.get("cutlass" if by_device else check_backend_name(backend))
-    return planner if isinstance(planner, Cutlass) else None
+    return planner if isinstance(planner, Cutlass) and not wants_standard_operators() else None
 
 
 def plan_in_place(arguments: Arguments) -> tuple[str, Plan, AttentionCall] | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._autocast import as_autocast_input, is_autocast_on
 from ._checks import FLOATS, check_strided, describe, dropout_rate, flag, real
+from ._tracing import default_scale
 from .backends import AttentionCall
 from .biases._base import AnyBias, Site, lower_bias
 from .biases._lowered import LoweredBias
@@ -53,7 +54,7 @@ def checked_call(
     if sinks is not None:
         _check_sinks(sinks, heads, device)
     flag("return_lse", return_lse)
-    scale = head_dim**-0.5 if scale is None else _checked_scale(scale, query.dtype)
+    scale = default_scale(head_dim) if scale is None else _checked_scale(scale, query.dtype)
     dropout_p = dropout_rate("dropout_p", dropout_p)
     return AttentionCall(query, key, value, bias, scale, dropout_p, softcap, sinks, return_lse, lowered)
 

@@ -1,4 +1,4 @@
-"""Decoding from uneven, paged, latent and int8 caches, wide heads in training, and a whole model's step."""
+"""Decoding from uneven, paged, latent and int8 caches, wide heads in training, and whole models' steps."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnlayers import Causal, KVCache, Padding, RotaryEmbedding, TransformerDecoder, attention, optimize
+from attnlayers import Causal, KVCache, Padding, RotaryEmbedding, TransformerDecoder, attention, convert, optimize
 from attnlayers.backends._stored import Stored
 from attnlayers.cache._writes import quantised
 
@@ -203,9 +203,62 @@ _RENAMED = {
 }
 
 
+def packed_training(
+    layers: int = 6, tokens: int = 16384, shrink: int = 1, compiler: str = "inductor"
+) -> Iterator[dict[str, Any]]:
+    """Blocks of Qwen3 0.6B and Gemma 3 1B, converted, on a dozen packs whose sequences have up to an eighth of one."""
+    from transformers import AutoModel, Gemma3TextConfig, Qwen3Config
+
+    def config(cls: Any, width: int, ffn: int, heads: int, key_heads: int, head_dim: int, **more: Any) -> Any:
+        sizes = {"hidden_size": width // shrink, "intermediate_size": ffn // shrink, "head_dim": head_dim // shrink}
+        counts = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+        return cls(vocab_size=1000, use_cache=False, **sizes, **counts, **more)
+
+    def pack() -> dict[str, Tensor]:
+        lengths = torch.randint(tokens // 56, tokens // 8, (60,)).tolist()
+        positions = torch.cat([torch.arange(length) for length in lengths])[None, :tokens]
+        return {"input_ids": torch.randint(1000, positions.shape).to(DEVICE), "position_ids": positions.to(DEVICE)}
+
+    def timer(model: Any) -> Timer:
+        def sample() -> float:
+            start = time.perf_counter()
+            for inputs in packs:
+                model.zero_grad()
+                model(**inputs).last_hidden_state.backward(upstream)
+            torch.get_device_module(DEVICE).synchronize()
+            return (time.perf_counter() - start) / len(packs)
+
+        sample()
+        return sample
+
+    packs = [pack() for _ in range(12)]
+    configs = {
+        "Qwen3": config(Qwen3Config, 1024, 3072, 16, 8, 128),
+        "Gemma 3": config(Gemma3TextConfig, 1152, 6912, 4, 1, 256, sliding_window=512 // shrink),
+    }
+    for name, each in configs.items():
+        model = convert(AutoModel.from_config(each).to(DEVICE, torch.bfloat16).train())
+        compiled, upstream = (
+            torch.compile(model, backend=compiler, fullgraph=True),
+            _random(1, tokens, each.hidden_size),
+        )
+        got, exact = (side(**packs[0]).last_hidden_state.detach().float() for side in (compiled, model))
+        if not (error := ((got - exact).norm() / exact.norm()).item()) < 0.05:
+            raise AssertionError(f"compiled, {name} differs by {error:.1e}")
+        name = f"converted {name}, packed training under `torch.compile`, by wall time, beside the same without"
+        yield {
+            "name": name,
+            "seconds": duel(timer(compiled), timer(model), 2),
+            "target": 1.2,
+            "peaks": [],
+            "error": error,
+        }
+
+
 def measure() -> list[dict[str, Any]]:
     torch.manual_seed(0)
-    return [*(measure_contest(contest) for contests in (decoding, training) for contest in contests()), *model_steps()]
+    calls = [measure_contest(contest) for contests in (decoding, training) for contest in contests()]
+    return [*calls, *model_steps(), *packed_training()]
 
 
 def text(rows: list[dict[str, Any]]) -> str:
@@ -215,4 +268,4 @@ def text(rows: list[dict[str, Any]]) -> str:
         return [row["name"], f"{ours * 1e6:.1f}", f"{beside * 1e6:.1f}", *ratio, peaks, f"{row['error']:.1e}"]
 
     columns = ["case", "ours, µs", "beside, µs", "speed-up", "target", "peak MiB: ours; beside", "error"]
-    return f"### language-models: caches, wide heads and a model's step\n\n{table(columns, map(cells, rows))}\n"
+    return f"### language-models: caches, wide heads and models' steps\n\n{table(columns, map(cells, rows))}\n"

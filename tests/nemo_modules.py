@@ -10,6 +10,7 @@ logging), and none of its arithmetic.
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
 import logging
 import os
 import sys
@@ -45,6 +46,13 @@ def _empty_class(name):
     return type(name, (), {})
 
 
+class _AnyType:
+    """NeMo's neural types, which tracing builds."""
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+
 def _stand_ins():
     adapters = types.SimpleNamespace(
         AdapterModuleMixin=_empty_class("AdapterModuleMixin"), get_registered_adapter=lambda cls: True
@@ -58,7 +66,7 @@ def _stand_ins():
         "nemo.core.classes.exportable": {},
         "nemo.core.classes.mixins": {"AccessMixin": _NoAccess, "adapter_mixins": adapters},
         "nemo.core.classes.module": {"NeuralModule": nn.Module},
-        "nemo.core.neural_types": {},
+        "nemo.core.neural_types": {"NeuralType": _AnyType},
         "omegaconf": {},
     }
 
@@ -72,19 +80,20 @@ class _StandIn(types.ModuleType):
         return _empty_class(name)
 
 
-def _register_bare_packages(root):
-    """Each `__init__.py` would import most of NeMo, so its package is entered without running it."""
+def register_bare_packages(root):
+    """Each `__init__.py` would import most of the library, so its package is entered without running it."""
     for marker in root.rglob("__init__.py"):
         name = ".".join(marker.parent.relative_to(root.parent).parts)
-        sys.modules[name] = types.ModuleType(name)
-        sys.modules[name].__path__ = [str(marker.parent)]
+        sys.modules.setdefault(
+            name, importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, marker))
+        )
 
 
 @functools.cache
 @mock.patch("torch.jit.script", lambda function: function, create=True)  # NeMo needs it, and torch 2.16 has none
 def import_nemo():
     wheel = importlib.metadata.distribution("nemo-toolkit")
-    _register_bare_packages(Path(wheel.locate_file("nemo")))
+    register_bare_packages(Path(wheel.locate_file("nemo")))
     for name, contents in _stand_ins().items():
         sys.modules[name] = _StandIn(name)
         vars(sys.modules[name]).update(contents)

@@ -41,7 +41,7 @@ MODULES = {
 PARTS = [
     *("__main__", "_compat", "diagnostics", "interop", "execution", "distributed", "quantization", "layers", "cache"),
     *("functional", "_pages", "_validation", "backends", "biases", "masks", "kernels"),
-    *("_lossless", "_replay", "_recompute", "_autocast", "_checks", "_torch_private"),
+    *("_lossless", "_replay", "_recompute", "_autocast", "_checks", "_tracing", "_torch_private"),
 ]
 
 

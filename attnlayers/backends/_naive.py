@@ -30,7 +30,7 @@ def _scores(call: AttentionCall, query: Tensor, key: Tensor) -> Tensor:
     # baddbmm skips the product at alpha 0, NaNs and all.
     alpha, query = (1.0, query * 0) if call.scale == 0 else (call.scale, query)
     grouped = _by_key_head(query, key.shape[1])
-    scores = torch.baddbmm(query.new_zeros(()), grouped, key.flatten(0, 1).mT, beta=0, alpha=alpha)
+    scores = torch.baddbmm(query.new_zeros(()), grouped, key.flatten(0, 1).transpose(1, 2), beta=0, alpha=alpha)
     scores = scores.view(*query.shape[:3], key.shape[2]).to(torch.promote_types(query.dtype, torch.float32))
     return call._scoring.transformed(scores)
 

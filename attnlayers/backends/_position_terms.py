@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._autocast import without_autocast
 from .._torch_private import are_transforms_active, is_in_dual_level
+from .._tracing import wants_standard_operators
 from ..biases._lowered import LoweredBias
 from ..masks import Mask
 from ..masks._modes import is_capturing
@@ -32,7 +33,7 @@ def attend_after_rewrite(backend: str, call: AttentionCall, bias: LoweredBias, m
 
 def natively(backend: str, call: AttentionCall, bias: LoweredBias) -> tuple[str, Plan, AttentionCall] | None:
     """The backend whose kernels compute the term, its plan and its call; or None if the term must be rewritten."""
-    if len(bias.terms) != 1 or call._is_empty:
+    if len(bias.terms) != 1 or wants_standard_operators() or call._is_empty:
         return None
     if (offset := bias.terms[0].offset) is not None and offset.shape[1] > 1:
         return None  # a diagonal would have several entries
@@ -64,6 +65,8 @@ def _blocks(call: AttentionCall, bias: LoweredBias, mask: Mask | Tensor | None) 
 
 
 def _takes_blocks(call: AttentionCall, bias: LoweredBias) -> bool:
+    if wants_standard_operators():
+        return False
     q_len, k_len = call.query.shape[2], call.key.shape[2]
     is_short = q_len * (q_len + k_len) <= 2 * (_CPU_LENGTH if call.query.is_cpu else _DEVICE_LENGTH) ** 2
     if torch.compiler.is_compiling():
@@ -72,7 +75,7 @@ def _takes_blocks(call: AttentionCall, bias: LoweredBias) -> bool:
         # Asking a dynamic length would tie the graph to the answer. A recomputed operator would draw a new seed.
         redraws = any(may_redraw(call._with(bias=tensor)) for tensor in bias.tensors())
         return not (statically_known_true(is_short) or redraws or call._is_empty)
-    # No trace, transform or forward-mode derivative passes through the operator, and a graph would keep one seed.
-    if torch.jit.is_tracing() or is_short or call._is_empty or are_transforms_active() or is_in_dual_level():
+    # No transform or forward-mode derivative passes through the operator, and a graph would keep one seed.
+    if is_short or call._is_empty or are_transforms_active() or is_in_dual_level():
         return False
     return not (call.dropout_p and is_capturing(call.query))

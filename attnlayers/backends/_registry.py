@@ -3,6 +3,7 @@
 import torch
 
 from .._checks import describe
+from .._tracing import wants_standard_operators
 from ._auto import choose_automatically
 from ._base import AttentionCall, Backend, UnsupportedError
 from ._block_sparse import BLOCK_SPARSE
@@ -10,7 +11,7 @@ from ._cutlass import CUTLASS, CUTLASS_MMA
 from ._naive import NAIVE
 from ._plans import Plan, Planner, plan_for
 from ._registered import Registered
-from ._sdpa import Sdpa
+from ._sdpa import Sdpa, StandardSdpa
 from ._spec import spec_of
 
 BACKENDS: dict[str, Planner] = {
@@ -20,6 +21,7 @@ BACKENDS: dict[str, Planner] = {
     "cutlass_mma": CUTLASS_MMA,
     "block_sparse": BLOCK_SPARSE,
 }
+_STANDARD = StandardSdpa(allow_cudnn=True)
 
 
 def register_backend(name: str, backend: Backend) -> None:
@@ -55,6 +57,9 @@ def reasons_against(call: AttentionCall) -> dict[str, list[str]]:
 
 def choose(name: str, call: AttentionCall) -> tuple[str, Plan]:
     """The name of the backend that runs the call, and its plan."""
+    if wants_standard_operators() and not isinstance(BACKENDS.get(check_backend_name(name)), Registered):
+        plan = plan_for(_STANDARD, spec_of(call), call)
+        return ("naive", NAIVE) if name == "naive" or isinstance(plan, list) else ("sdpa", plan)
     if check_backend_name(name) == "auto":
         return choose_automatically(spec_of(call), call)
     if isinstance(plan := plan_for(BACKENDS[name], spec_of(call), call), list):

@@ -67,6 +67,20 @@ class Sdpa(Planner, Plan):
         return self.allow_cudnn and not call.requires_grad and not call.dropout_p
 
 
+class StandardSdpa(Sdpa):
+    """For a program that runs without us, so without the ways around torch's kernels."""
+
+    def run(self, call: AttentionCall) -> tuple[Tensor, None]:
+        query, key, value = call.zero_padded()
+        is_causal, attn_mask, sees_a_key = _translate_mask(call, query.dtype)
+        if query.shape[1] != key.shape[1]:
+            key, value = _repeated(key, value, query.shape[1])
+        if attn_mask is not None:  # ONNX's own operator broadcasts no other dims than the batch and the heads
+            attn_mask = attn_mask.expand(-1, -1, query.shape[2], key.shape[2])
+        out = F.scaled_dot_product_attention(query, key, value, attn_mask, call.dropout_p, is_causal, scale=call.scale)
+        return out if sees_a_key is None else torch.where(sees_a_key, out, 0), None
+
+
 def needs_mask_tensor(call: AttentionCall) -> bool:
     """Whether `is_causal` alone cannot say what is visible."""
     mask = call._mask
@@ -142,7 +156,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, option
 
 
 def _repeated(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
-    group = heads // key.shape[1]
+    group = int(heads // key.shape[1])
     return key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._autocast import as_autocast_input
 from .._checks import FLOATS, check_strided, describe, integer, real
+from .._tracing import default_scale, is_traced_size
 from ..kernels.operands import SCALARS, SLOPE, VECTORS
 from ..masks._offsets import term_offset
 from ..masks._positions import Offset, checked_offset
@@ -28,6 +29,7 @@ class ALiBi(Bias):
     _HEAD_DIMS = (("slopes", -1),)
 
     def __init__(self, slopes: int | Tensor, *, offset: Offset = None) -> None:
+        slopes = int(slopes) if is_traced_size(slopes) else slopes
         if isinstance(slopes, Tensor):
             _check_float("slopes", slopes, "(H,) or (B, H)", 1, 2)
         elif isinstance(slopes, bool) or not isinstance(slopes, (int, torch.SymInt, numbers.Integral)):
@@ -75,7 +77,7 @@ class DistanceBias(Bias):
         dtype = _working_dtype(site, table, gate)
         center = table.shape[1] // 2 if self.center is None else self.center
         rows = None if gate is None else gate.to(dtype)[..., None]
-        return _term(SCALARS, table.to(dtype).mT[None, :, :, None], rows, center, self.offset, site)
+        return _term(SCALARS, table.to(dtype).t()[None, :, :, None], rows, center, self.offset, site)
 
 
 class RelativeKeys(Bias):
@@ -119,7 +121,8 @@ class RelativeKeys(Bias):
             for name, tensor in (("RelativeKeys' query", query), ("keys", keys)):
                 if tensor.dtype != site.query.dtype:
                     raise TypeError(f"{name} must have the call's dtype, {site.query.dtype}, got {tensor.dtype}")
-        scale = self.scale if self.scale is not None else query.shape[3] ** -0.5 if site.scale is None else site.scale
+        scale = site.scale if self.scale is None else self.scale
+        scale = default_scale(query.shape[3]) if scale is None else scale
         center = keys.shape[1] // 2 if self.center is None else self.center
         return _term(VECTORS, keys.transpose(0, 1)[None], query, center, self.offset, site, scale)
 
@@ -130,7 +133,7 @@ def paper_slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor
     while 2 * power <= heads:
         power *= 2
     head = torch.arange(heads, device=device).to(dtype)
-    return torch.exp2(torch.where(head < power, head + 1, head - power + 0.5) * (-8 / power))
+    return 2 ** (torch.where(head < power, head + 1, head - power + 0.5) * (-8 / power))
 
 
 def _term(

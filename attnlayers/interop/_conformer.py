@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._autocast import as_autocast_input
 from .._checks import describe, is_overridden
 from .._torch_private import is_watched
+from .._tracing import unflattened
 from ..backends import UnsupportedError
 from ..biases._base import Bias
 from ..functional import attention, merge_attention
@@ -20,7 +21,7 @@ from ..masks import Mask, Window
 from ..masks._cropped import Lowered
 from ..masks._lowered import LoweredMask
 from ..masks._packed_batch import PackedBatch, diagonals_of
-from ._family import Converted, Family, adopt, library_class, overrides
+from ._family import Converted, Family, adopt, library_class, overrides, unskipped
 from ._key_padding import lower_key_padding
 from ._nemo_encoder import ConvertedConformerEncoder
 
@@ -93,7 +94,7 @@ class _Attention(Converted, Switchable):
         batch, rows = query.shape[0], diagonals[1] - diagonals[0] + 1
         if pos_emb.dim() != 3 or (pos_emb.shape[0] != 1 and pos_emb.shape[0] != batch) or pos_emb.shape[1] < rows:
             raise ValueError(f"pos_emb must be (1 or {batch}, at least {rows}, width), got {tuple(pos_emb.shape)}")
-        table = self.linear_pos(pos_emb).unflatten(2, (-1, self.d_k))
+        table = unflattened(self.linear_pos(pos_emb), 2, (-1, self.d_k))
         return content_and_distance(query, self.pos_bias_u, self.pos_bias_v, table, diagonals[0])
 
 
@@ -197,7 +198,7 @@ class ConvertedLocalAttention(_Attention):
 
     def _global_heads(self, *inputs: Tensor) -> list[Tensor]:
         pairs = zip((self.global_q, self.global_k, self.global_v), inputs, strict=True)
-        return [linear(x).unflatten(2, (-1, self.d_k)).transpose(1, 2) for linear, x in pairs]
+        return [unflattened(linear(x), 2, (-1, self.d_k)).transpose(1, 2) for linear, x in pairs]
 
 
 def local_refusals(module: Any) -> list[str]:
@@ -249,7 +250,7 @@ class NemoConformer(Family):
             adopt(module, _CLASSES[_nemo_class(module).__name__][0])
 
     def add_hooks(self, model: nn.Module) -> None:
-        for module in model.modules():
+        for module in unskipped(model):
             cls = None if isinstance(module, Converted) else library_class(module, "nemo", "ConformerEncoder")
             if cls is not None and not overrides(module, cls, "forward_internal", "_create_masks"):
                 adopt(module, ConvertedConformerEncoder)

@@ -5,40 +5,47 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..layers._switch import Switchable
-from ._convert import check_model, family_of, some_of
-from ._family import RUNNER, library_class
+from ._convert import check_model, family_of, grouped, why_left
+from ._family import RUNNER, SKIPPED, library_class
 from ._optimize import Found, stacks_in
+from ._torch_nn import has_lost_nested_path
 
 
 def describe(model: nn.Module) -> str:
-    """For `print`: the attention layers and the stacks in `model`, and how an optimised stack's calls have run."""
+    """For `print`: what looks like attention and the stacks in `model`, and how an optimised stack's calls have run."""
     check_model(model)
-    groups: dict[tuple[str, str], list[str]] = {}
-    for name, module in model.named_modules():
-        if state := _state_of_attention(module):
-            groups.setdefault((type(module).__name__, state), []).append(name or "the model")
-    attention = [f"  {some_of(names)} ({kind}): {state}" for (kind, state), names in groups.items()]
+    attention = [f"  {line}" for line in grouped(model, _state_of_attention)]
     stacks = [f"  {line}" for found in stacks_in(model) for line in _lines_of_stack(found)]
     none = ["  none that attnlayers knows"]
     return "\n".join([type(model).__name__, "attention:", *(attention or none), "stacks:", *(stacks or none)])
 
 
-def _state_of_attention(module: nn.Module) -> str | None:
+def _state_of_attention(module: nn.Module) -> list[str]:
+    implementation = getattr(vars(module).get("config"), "_attn_implementation", None)
+    is_routed = str(implementation).startswith("attnlayers")
     if isinstance(module, Switchable):
-        implementation = getattr(vars(module).get("config"), "_attn_implementation", "attnlayers")
-        if library_class(module, "attnlayers", "Routed") and not implementation.startswith("attnlayers"):
-            return f"converted, but set_attn_implementation has led it to {implementation!r}"
-        return f"runs on backend={module.backend!r}"
-    if (family := family_of(module)) is None:
-        return None
-    reasons = family.refusals(module)
-    return f"cannot be converted: {'; '.join(reasons)}" if reasons else "not converted"
+        if library_class(module, "attnlayers", "Routed") and not is_routed:
+            return [f"converted, but set_attn_implementation has led it to {implementation!r}"]
+        return [f"runs on backend={module.backend!r}"]
+    family, left = family_of(module), why_left(module)
+    if family is None and not left:
+        return []
+    if SKIPPED in vars(module):
+        return ["skipped"]
+    if family is None or left:
+        return [f"left as it is: {'; '.join(left)}"]
+    if reasons := family.refusals(module):
+        return [f"cannot be converted: {'; '.join(reasons)}"]
+    return ["runs on backend='auto', by attn_implementation" if is_routed else "not converted"]
 
 
 def _lines_of_stack(found: Found) -> Iterator[str]:
     stack, title = found.stack, f"{found.name} ({type(found.stack).__name__})"
     if (runner := vars(stack).get(RUNNER)) is None:
         yield f"{title}: cannot be optimised: {found.refusal}" if found.refusal else f"{title}: not optimised"
+        if has_lost_nested_path(stack):
+            advice = "" if found.refusal else "; optimize(model) leaves it out again"
+            yield f"  without torch's nested fast path, its inference computes on the padding{advice}"
         return
     yield f"{title}: optimised, with skip_padding={runner.skip_padding} and cuda_graphs={runner.cuda_graphs}"
     if found.reads_padding:

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -12,10 +12,13 @@ from .._checks import is_overridden
 
 OURS = "_attnlayers_"
 RUNNER = f"{OURS}runner"  # the attribute that an optimised stack has
+SKIPPED = f"{OURS}skipped"  # and a module that the last `convert` was told to skip
 
 
 class Family(abc.ABC):
     """`convert` shows a family every module, parents first, and applies nothing until no module is refused."""
+
+    is_strict = True  # whether a refusal stops `convert`. Otherwise it leaves that module, and warns
 
     @abc.abstractmethod
     def recognises(self, module: nn.Module) -> bool:
@@ -49,6 +52,10 @@ class Converted(nn.Module):
         if "_made_from" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
         return _blank, self._made_from, self.__getstate__()
+
+
+def unskipped(model: nn.Module) -> Iterator[nn.Module]:
+    return (module for module in model.modules() if SKIPPED not in vars(module))
 
 
 def adopt(module: nn.Module, mixin: type) -> None:

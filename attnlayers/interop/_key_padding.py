@@ -11,8 +11,8 @@ from ..masks._lowered import LoweredMask, Span
 
 def can_read(values: Tensor, *, may_wait: bool = False) -> bool:
     """Whether the code may branch on the values: `vmap` forbids it, and a trace would keep the branch for good."""
-    is_at_hand = is_readable(values) or (may_wait and not values.is_meta)
-    return is_at_hand and not are_transforms_active() and not torch.jit.is_tracing()
+    is_at_hand = is_readable(values) or (may_wait and not values.is_meta and not torch.jit.is_tracing())
+    return is_at_hand and not are_transforms_active()
 
 
 def lower_key_padding(visible: Tensor, *, may_wait: bool = False) -> LoweredMask:

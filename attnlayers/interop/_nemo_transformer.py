@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe
+from .._tracing import unflattened
 from ..functional import _attention_weights
 from ..layers._arguments import check_sequences
 from ..layers._switch import Switchable
@@ -64,7 +65,7 @@ class NemoAttention(Switchable):
         return out, _attention_weights(query, key, mask, bias, scale) if need_weights else None
 
     def _heads(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(2, (-1, self.attn_head_size)).transpose(1, 2)
+        return unflattened(projected, 2, (-1, self.attn_head_size)).transpose(1, 2)
 
 
 def _bias(attention_mask: Any) -> Tensor | None:

@@ -10,7 +10,7 @@ from ..backends import UnsupportedError
 from ..execution._runner import Runner
 from ..layers._switch import attention_layers
 from ._convert import Model, check_model, conversion_refusals, convert_the_rest
-from ._family import RUNNER, adopt, library_class
+from ._family import RUNNER, SKIPPED, adopt, library_class
 from ._stacks.base import Stack
 from ._stacks.nemo import NemoConformerStack, NemoTransformerStack
 from ._stacks.own import OwnStack
@@ -78,7 +78,9 @@ def stacks_in(model: nn.Module) -> Iterator[Found]:
                 wholes = [each for each in around if library_class(each, "transformers", "PreTrainedModel")]
             whole = next((each for each in wholes if not conversion_refusals(each)), None)
             refusal = adapter.refusal(module)
-            if whole is None and refusal is None:
+            if any(SKIPPED in vars(part) for part in module.modules()):
+                refusal = "convert was told to skip a part of it"
+            elif whole is None and refusal is None:
                 refusal = "; ".join(conversion_refusals(wholes[-1])) if wholes else "optimize the model that holds it"
             reads_padding = any("ForQuestionAnswering" in cls.__name__ for each in wholes for cls in type(each).__mro__)
             yield Found(

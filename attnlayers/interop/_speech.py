@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ._family import Converted, adopt, library_class, overrides
+from ._family import Converted, adopt, library_class, overrides, unskipped
 from ._transformers import Transformers
 
 
@@ -54,11 +54,11 @@ class TransformersSpeech(Transformers):
             adopt(module, getattr(_speech_attention, _adapter(module).mixin))
 
     def adjust_surroundings(self, model: nn.Module) -> None:
-        if any(self.recognises(module) and _adapter(module).is_routed for module in model.modules()):
+        if any(self.recognises(module) and _adapter(module).is_routed for module in unskipped(model)):
             super().adjust_surroundings(model)
 
     def add_hooks(self, model: nn.Module) -> None:
-        for module in model.modules():
+        for module in unskipped(model):
             # Release 0.1 only routed these, which left them the stock `forward` and its dense bias.
             if isinstance(module, Converted) and self.recognises(module) and not self.refusals(module):
                 self.apply([module])
@@ -67,7 +67,8 @@ class TransformersSpeech(Transformers):
                 warnings.warn(
                     f"this {name} overrides its own attention, so it keeps its dense position bias", stacklevel=1
                 )
-            if library_class(module, "transformers", "WavLMEncoder", "WavLMEncoderStableLayerNorm"):
+            is_wavlm = library_class(module, "transformers", "WavLMEncoder", "WavLMEncoderStableLayerNorm")
+            if is_wavlm and all(isinstance(part, Converted) for part in module.modules() if _has_bias(part)):
                 from ._speech_attention import join_wavlm_layers
 
                 join_wavlm_layers(module)

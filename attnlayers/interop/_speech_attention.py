@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._checks import describe
 from .._torch_private import is_watched, never_compiled_alone, write_count
+from .._tracing import unflattened
 from ..biases import DistanceBias, RelativeKeys
 from ..biases._base import Bias
 from ..functional import _attention_weights
@@ -148,7 +149,7 @@ class WavLMAttention(Converted, Switchable):
         if given.shape == (gate.shape[1], 2 * length - 1):
             bias = DistanceBias(given, gate=gate)
         else:  # from the caller, or from a layer that was not converted with this one
-            bias = (gate.flatten(0, 1)[..., None] * given).unflatten(0, gate.shape[:2])
+            bias = unflattened(gate.flatten(0, 1)[..., None] * given, 0, gate.shape[:2])
 
         projections = self.q_proj, self.k_proj, self.v_proj
         query, key, value = (_heads(_by_weights(p, hidden_states), self.head_dim) for p in projections)
@@ -169,7 +170,7 @@ class WavLMAttention(Converted, Switchable):
     def _gate(self, hidden_states: Tensor) -> Tensor:
         """(B, H, T)."""
         logits = self.gru_rel_pos_linear(_heads(hidden_states, self.head_dim))
-        outer, inner = logits.unflatten(3, (2, -1)).sum(4).sigmoid().unbind(3)
+        outer, inner = unflattened(logits, 3, (2, -1)).sum(4).sigmoid().unbind(3)
         return 2 + outer * (inner * self.gru_rel_pos_const[..., 0] - 1)
 
 
@@ -189,7 +190,7 @@ def _ask_for_weights(encoder: nn.Module, args: tuple, kwargs: dict[str, Any]) ->
 
 
 def _heads(x: Tensor, head_dim: int) -> Tensor:
-    return x.unflatten(2, (-1, head_dim)).transpose(1, 2)
+    return unflattened(x, 2, (-1, head_dim)).transpose(1, 2)
 
 
 def _by_weights(linear: Any, x: Tensor) -> Tensor:
@@ -213,5 +214,5 @@ def _transformer_xl(
         raise ValueError(
             f"the position embeddings must be (1 or {batch}, at least {rows}, width), got {describe(embeddings)}"
         )
-    table = project(embeddings).unflatten(2, (-1, head_dim))
+    table = unflattened(project(embeddings), 2, (-1, head_dim))
     return content_and_distance(query, u, v, table, lowest, scale=scale)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import describe
+from .._tracing import unflattened
 from ..biases._tensors import summed_biases
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
@@ -14,7 +15,8 @@ from ..masks import Causal, Mask
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask
 from ..quantization import Int8Linear
-from ._family import OURS, Converted, Family, adopt, overrides
+from ._deferred import deferred
+from ._family import OURS, Converted, Family, adopt, overrides, unskipped
 from ._key_padding import can_read, lower_key_padding
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ else:
     _Original = nn.Module
 
 _NESTED = f"{OURS}use_nested_tensor"
+DEFERS_WEIGHTS = f"{OURS}defers_weights"  # inside a module that asks for weights which few callers read
 
 
 class TorchNn(Family):
@@ -43,15 +46,19 @@ class TorchNn(Family):
             module.register_forward_pre_hook(keep_off_fast_path)
 
     def adjust_surroundings(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, nn.TransformerEncoder):
+        for module in unskipped(model):
+            if isinstance(module, nn.TransformerEncoder) and any(isinstance(m, Converted) for m in module.modules()):
                 vars(module).setdefault(_NESTED, getattr(module, "use_nested_tensor", False))
-                module.use_nested_tensor = False  # which waits for the device, and saves nothing that we do not
+                module.use_nested_tensor = False  # which waits for the device, and leads around the backend
 
     def restore_surroundings(self, model: nn.Module) -> None:
         for module in model.modules():
             if _NESTED in vars(module) and not any(isinstance(part, Int8Linear) for part in module.modules()):
                 module.use_nested_tensor = vars(module)[_NESTED]
+
+
+def has_lost_nested_path(module: nn.Module) -> bool:
+    return bool(vars(module).get(_NESTED))
 
 
 def keep_off_fast_path(module: nn.Module, args: Any) -> None:
@@ -92,16 +99,20 @@ class TorchAttention(Converted, Switchable, _Original):
         elif attn_mask is not None and q_len != key.shape[2]:
             is_causal = False
         extent = Extent(batch, heads, q_len, key.shape[2], query.device)
-        mask, bias = _translate_masks(key_padding_mask, attn_mask, is_causal, extent)
+        mask, bias = translate_masks(key_padding_mask, attn_mask, is_causal, extent)
         dropout_p = self.dropout if self.training else 0.0
         out = self._attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout_p, backend=self.backend)
         out = out.transpose(1, 2) if self.batch_first or not is_batched else out.permute(2, 0, 1, 3)
         out = self.out_proj(out.flatten(2) if is_batched else out[0].flatten(1))
         if not need_weights:
             return out, None
-        weights = _attention_weights(query, key, mask, bias)
-        weights = weights.mean(1) if average_attn_weights else weights
-        return out, weights if is_batched else weights[0]
+
+        def weights() -> Tensor:
+            each = _attention_weights(query, key, mask, bias)
+            each = each.mean(1) if average_attn_weights else each
+            return each if is_batched else each[0]
+
+        return out, deferred(weights) if hasattr(self, DEFERS_WEIGHTS) else weights()
 
     def on_packed(self, x: Tensor, mask: Mask) -> Tensor:
         """Self-attention over (1, N, E), whatever `batch_first` says."""
@@ -122,7 +133,7 @@ class TorchAttention(Converted, Switchable, _Original):
         return tuple(F.linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True))
 
     def _heads(self, projected: Tensor) -> Tensor:
-        split = projected.unflatten(-1, (self.num_heads, self.head_dim))
+        split = unflattened(projected, projected.dim() - 1, (self.num_heads, self.head_dim))
         if projected.dim() == 2:
             return split[None].transpose(1, 2)
         return split.transpose(1, 2) if self.batch_first else split.permute(1, 2, 0, 3)
@@ -155,7 +166,7 @@ def _check_mask(name: str, mask: Tensor | None, shapes: list[tuple[int, ...]]) -
         raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {tuple(mask.shape)}")
 
 
-def _translate_masks(
+def translate_masks(
     key_padding_mask: Tensor | None, attn_mask: Tensor | None, is_causal: bool, extent: Extent
 ) -> tuple[Lowered, Tensor | None]:
     def over_all_keys(mask: Tensor) -> Tensor:
@@ -168,7 +179,7 @@ def _translate_masks(
         lowered = lowered.intersect(padding)
     if attn_mask is not None:
         plane = over_all_keys(attn_mask)
-        plane = plane[None, None] if plane.dim() == 2 else plane.unflatten(0, (extent.batch, extent.heads))
+        plane = plane[None, None] if plane.dim() == 2 else unflattened(plane, 0, (-1, extent.heads or 1))
         if plane.dtype == torch.bool:
             lowered = lowered.intersect(LoweredMask(dense=~plane))
         else:

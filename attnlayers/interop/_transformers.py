@@ -4,16 +4,14 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Iterator
-from types import CodeType
 
 from torch import nn
 
-from ._family import OURS, Family, adopt, library_class
-from ._transformers_arguments import FOREIGN_ARGUMENTS
+from ._code import words_of
+from ._family import OURS, Family, adopt, library_class, unskipped
+from ._transformers_arguments import FOREIGN_ARGUMENTS, INTERFACE
 from ._transformers_positions import forget_positions, note_positions
 
-_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _HOOKED, _BEFORE = f"{OURS}hooked", f"{OURS}implementation_of_"
 _ATTENDS = {"softmax", "Softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
@@ -21,12 +19,12 @@ _ATTENDS = {"softmax", "Softmax", "scaled_dot_product_attention", "multi_head_at
 class Transformers(Family):
     def recognises(self, module: nn.Module) -> bool:
         cls: type = type(module)
-        return _INTERFACE in _words(cls) or _attends_by_itself(cls)
+        return INTERFACE in words_of(cls) or _attends_by_itself(cls)
 
     def refusals(self, module: nn.Module) -> list[str]:
         cls: type = type(module)
-        words, config = _words(cls), getattr(module, "config", None)
-        if _INTERFACE not in words or not _is_config(config):
+        words, config = words_of(cls), getattr(module, "config", None)
+        if INTERFACE not in words or not _is_config(config):
             return ["it computes attention itself, not through transformers' attention interface"]
         reasons = [f"it passes {name}, {meaning}" for name, meaning in FOREIGN_ARGUMENTS.items() if repr(name) in words]
         if getattr(config, "output_attentions", False):
@@ -44,7 +42,7 @@ class Transformers(Family):
 
         # The configs name the attention implementation. They are copied, since other models may share them.
         copies: dict[int, object] = {}
-        held = [(vars(module), name) for module in model.modules() for name in vars(module)]
+        held = [(vars(module), name) for module in unskipped(model) for name in vars(module)]
         held = [(attributes, name) for attributes, name in held if _is_config(attributes[name])]
         for attributes, name in held:
             attributes[name] = copy.deepcopy(attributes[name], copies)
@@ -63,7 +61,7 @@ class Transformers(Family):
                 lead_back(attributes[name], attributes.get(f"{_BEFORE}{name}"))
 
     def add_hooks(self, model: nn.Module) -> None:
-        for module in model.modules():
+        for module in unskipped(model):
             if _is_config(vars(module).get("config")) and _HOOKED not in vars(module):
                 _add_hooks(module)
 
@@ -71,7 +69,7 @@ class Transformers(Family):
 def _add_hooks(module: nn.Module) -> None:
     cls: type = type(module)
     is_whisper = library_class(module, "transformers", "WhisperEncoder", "WhisperDecoder")
-    builds_masks = any(re.fullmatch(r"create_\w+_mask", word) for word in _words(cls))
+    builds_masks = any(re.fullmatch(r"create_\w+_mask", word) for word in words_of(cls))
     if not is_whisper and not builds_masks:
         return
     from ._transformers_attention import is_routed, stay_routed
@@ -94,23 +92,4 @@ def _is_config(value: object) -> bool:
 def _attends_by_itself(cls: type) -> bool:
     # Code from the Hub is imported under transformers_modules.
     bases = [base for base in cls.__mro__ if base.__module__.split(".")[0] in ("transformers", "transformers_modules")]
-    return any(re.search("Attention|Attn", base.__name__) for base in bases) and not _ATTENDS.isdisjoint(_words(cls))
-
-
-@functools.cache
-def _words(cls: type) -> frozenset[str]:
-    """The names that the class's methods use, and in quotes their strings and keywords. It needs no source file."""
-    bases = [base for base in cls.__mro__ if base.__name__ != "PreTrainedModel"]  # which only checks the names
-    methods = [inspect.unwrap(member) for base in bases for member in vars(base).values() if inspect.isfunction(member)]
-    return frozenset(word for method in methods for word in _words_in(getattr(method, "__code__", None)))
-
-
-def _words_in(constant: object) -> Iterator[str]:
-    if isinstance(constant, str):
-        yield repr(constant)
-    elif isinstance(constant, tuple):
-        for part in constant:
-            yield from _words_in(part)
-    elif isinstance(constant, CodeType):
-        yield from constant.co_names
-        yield from _words_in(constant.co_consts)
+    return any(re.search("Attention|Attn", base.__name__) for base in bases) and not _ATTENDS.isdisjoint(words_of(cls))

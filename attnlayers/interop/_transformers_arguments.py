@@ -1,5 +1,6 @@
-"""What some transformers models pass to their attention function, and we do not take."""
+"""How transformers' models find their attention function, and what some pass to it that we do not take."""
 
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 FOREIGN_ARGUMENTS = {
     "indices": "its own choice of keys for each query",
     "block_indices": "its own choice of key blocks for each query",

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 
+from .._torch_private import assert_on_device, is_exporting
 from ..masks import Window
 from ..masks._lowered import Extent, LoweredMask, Span
 from ._key_padding import can_read, key_spans, lower_key_padding
@@ -87,7 +89,40 @@ def _dense(function: Callable, request: Request, origin: Tensor | None) -> Lower
     sizes: tuple[Any, int, int, Any, int] = batch, q_len, k_len, request.q_offset, request.kv_offset
     shown = from_each_start if request.is_plain and origin is not None else function
     options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": request.use_vmap, "device": device}
-    return LoweredMask(dense=masking_utils.sdpa_mask(*sizes, shown, **options))
+    visible: Any = masking_utils.sdpa_mask(*sizes, shown, **options)
+    if torch.compiler.is_compiling() and not is_exporting() and _shows_intervals(function, request):
+        return LoweredMask(rows=_row_intervals(visible[:, 0]))
+    return LoweredMask(dense=visible)
+
+
+class _Unions(TorchFunctionMode):
+    """Notes whether `or_masks` runs, which alone starts from zeros."""
+
+    are_found = False
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.new_zeros:
+            self.are_found = True
+        return func(*args, **(kwargs or {}))
+
+
+def _shows_intervals(function: Callable, request: Request) -> bool:
+    """Whether it only intersects transformers' own masks. A model's overlay always comes with `use_vmap`."""
+    if request.use_vmap or function.__name__ != "and_mask":
+        return False
+    index, unions = torch.zeros(1, dtype=torch.int64, device=request.extent.device), _Unions()
+    with unions:
+        function(index, index, index, index)
+    return not unions.are_found
+
+
+def _row_intervals(visible: Tensor) -> Span:
+    """Of a (B, Tq, Tk) mask, which inductor fuses into these reductions and never stores."""
+    keys = torch.arange(visible.shape[2], device=visible.device)
+    start, count = keys.where(visible, visible.shape[2]).amin(2), visible.sum(2)
+    is_whole = (keys + 1).where(visible, 0).amax(2) <= start + count
+    assert_on_device(is_whole.all(), "attnlayers took a transformers mask for one interval of keys in each row")
+    return Span(start, start + count)
 
 
 def _origin(function: Callable) -> tuple[str | None, dict[str, Any]]:

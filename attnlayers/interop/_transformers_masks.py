@@ -1,6 +1,7 @@
 """Our entry in transformers' mask interface: a mask that is lowered once per forward pass."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,12 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from .._torch_private import constant_when_compiled
+from ..backends import UnsupportedError
 from ..masks._cropped import Lowered
-from ..masks._lowered import Extent, LoweredMask
+from ..masks._lowered import Extent, LoweredMask, Span
 from ..masks._modes import Handover, outside_inference_mode
+from ._transformers_arguments import INTERFACE
 from ._transformers_lowering import Request, lower, lower_late, read
 from ._transformers_positions import is_packed_later, positions_for
 
@@ -42,13 +46,16 @@ class ModelMask:
 
     def apart(self, position_ids: Tensor, module: object) -> Lowered:
         """The structure, with the sequences that the positions pack kept apart."""
-        assert self.unsplit is not None
         if torch.compiler.is_compiling():
-            return Lowered(lower_late(*self.unsplit, position_ids))
+            return self._apart(position_ids)
         split = self._split  # which the later layers share; when the first comes again, another pass has begun
         if split is None or split[0] is not position_ids or split[1] == id(module):
-            split = self._split = position_ids, id(module), Lowered(lower_late(*self.unsplit, position_ids))
+            split = self._split = position_ids, id(module), self._apart(position_ids)
         return split[2]
+
+    def _apart(self, position_ids: Tensor) -> Lowered:
+        assert self.unsplit is not None
+        return Lowered(_moved(lower_late(*self.unsplit, position_ids), self.device))
 
     def as_tensor(self) -> Tensor:
         if self.tensor is None:
@@ -64,6 +71,18 @@ class ModelMask:
             self._handover.to_current_stream()
         return self.tensor
 
+    def to(self, *args: Any, **kwargs: Any) -> "ModelMask | Tensor":
+        """A move, as by `device_map`'s hooks, keeps the structure."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        target = like.to(*args, **kwargs)
+        if self.tensor is not None or target.dtype != self.dtype or kwargs.get("copy"):
+            return self.as_tensor().to(*args, **kwargs)
+        if target.device == like.device:
+            return self
+        moved = ModelMask(_moved(self.structure.lowered, target.device), self.shape, self.dtype, target.device)
+        moved.unsplit, moved.is_causal = self.unsplit, self.is_causal
+        return moved
+
     def dim(self) -> int:
         return self.ndim
 
@@ -78,6 +97,12 @@ class ModelMask:
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*_as_tensors(args), **{name: _as_tensors(value) for name, value in (kwargs or {}).items()})
+
+
+def _moved(mask: LoweredMask, device: torch.device) -> LoweredMask:
+    keys, queries, rows = (Span(*(None if bound is None else bound.to(device) for bound in span)) for span in mask[2:5])
+    dense = None if mask.dense is None else mask.dense.to(device)
+    return LoweredMask(mask.min_diagonal, mask.max_diagonal, keys, queries, rows, None, dense)
 
 
 def _as_tensors(value: Any) -> Any:
@@ -137,4 +162,22 @@ def build_mask(
 
 
 def build_bool_mask(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> ModelMask:
-    return build_mask(*args, **{**kwargs, "dtype": torch.bool})
+    """Loaded under our name, a model gets its mask in the form of its default implementation."""
+    home = type(kwargs.get("config")).__module__.replace(".configuration_", ".modeling_")
+    default = _default_implementation(home)
+    if default is None:
+        raise UnsupportedError(
+            f"{home} computes attention itself, not through transformers' attention interface, "
+            "so attn_implementation='attnlayers' cannot serve it"
+        )
+    return build_mask(*args, **{**kwargs, "dtype": torch.bool if default == "sdpa" else dtype or torch.float32})
+
+
+@constant_when_compiled
+def _default_implementation(home: str) -> str | None:
+    """Of the models in that module; None if they would not call ours."""
+    members = vars(sys.modules[home]) if home in sys.modules else {}
+    models = [member for member in members.values() if hasattr(member, "_supports_sdpa") and member.__module__ == home]
+    if models and INTERFACE not in members:
+        return None
+    return "sdpa" if not models or any(model._supports_sdpa for model in models) else "eager"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._autocast import as_autocast_input
+from .._tracing import default_scale, unflattened
 from ..biases._base import Bias, Lowered
 from ..biases._lowered import Term
 from ..kernels.operands import VECTORS
@@ -25,7 +26,7 @@ def content_and_distance(
     first_diagonal: int,
     offset: Tensor | None = None,
     scale: float | None = None,
-) -> tuple[Tensor, Bias]:
+) -> tuple[Tensor, Lowered]:
     """The query and the term that give the scores ((qᵢ + u) · kⱼ + (qᵢ + v) · table[n]) · scale, by default 1 / √D.
 
     u and v are (H, D), `table` is (B or 1, N, H, D), and n is j - i - offset - first_diagonal. The term is what
@@ -39,7 +40,7 @@ def content_and_distance(
         rows,
         offset,
         -first_diagonal,
-        query.shape[3] ** -0.5 if scale is None else scale,
+        default_scale(query.shape[3]) if scale is None else scale,
     )
     return query + u.to(query.dtype)[:, None], Lowered(term)
 
@@ -107,7 +108,7 @@ class RelPositionMultiHeadAttention(MultiHeadAttention):
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         table, first_diagonal, offset = self._table(mask, query.shape[2], key.shape[2], query.device)
-        table = table.unflatten(2, (-1, self.head_dim))
+        table = unflattened(table, 2, (-1, self.head_dim))
         query, term = content_and_distance(
             query,
             own_heads(self.pos_bias_u),

@@ -1,8 +1,11 @@
 """One backend for all the attention layers inside a module."""
 
+from typing import NoReturn
+
 from torch import nn
 
 from .._checks import describe
+from ..backends import UnsupportedError
 from ..backends._registry import check_backend_name
 from ..functional import attention
 
@@ -23,6 +26,12 @@ class Switchable(nn.Module):
     def backend(self, name: str) -> None:
         self._backend = check_backend_name(name)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise UnsupportedError(
+            f"torch.jit.script cannot compile this {type(self).__name__}, which runs on attnlayers. Use "
+            "torch.jit.trace, torch.export or torch.onnx.export; or, for a converted model, call restore(model) first"
+        )
+
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"backend={self.backend!r}"]))
 
@@ -34,7 +43,7 @@ def attention_layers(model: nn.Module) -> list[Switchable]:
     if not layers:
         raise ValueError(
             f"this {type(model).__name__} holds no attnlayers layer, so it has no backend to switch; "
-            "a torch.nn, NeMo or transformers model needs convert(model) first"
+            "another library's model needs convert(model) first"
         )
     return layers
 

@@ -31,8 +31,8 @@ def index_vector(name: str, values: Any) -> Tensor:
 
 
 def is_readable(values: Tensor) -> bool:
-    """Whether the host can look at the values without waiting for a device or breaking a graph."""
-    return values.is_cpu and not torch.compiler.is_compiling()
+    """Whether the host can look at the values without waiting for a device, or breaking or specialising a graph."""
+    return values.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
 def check_range(name: str, values: Tensor, length: int | None) -> None:

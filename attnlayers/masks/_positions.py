@@ -1,11 +1,13 @@
 """Masks that depend on the query's position p = i + offset."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._checks import integer
+from .._tracing import is_traced_size
 from ._base import Mask
 from ._indices import check_range, index_vector, per_sample
 from ._lowered import Extent, LoweredMask, Span
@@ -19,7 +21,7 @@ _FAR_OFFSET = _FAR // 2  # so that an unlimited distance still reaches every key
 
 
 def checked_offset(offset: Offset) -> int | Tensor | None:
-    if isinstance(offset, (Tensor, Sequence)):
+    if isinstance(offset, (Tensor, Sequence)) and not is_traced_size(offset):
         return index_vector("offset", offset)
     return None if offset is None else integer("offset", offset)
 
@@ -32,14 +34,17 @@ def _checked_count(name: str, count: int | Tensor | Sequence[int]) -> int | Tens
     return index_vector(name, count) if isinstance(count, (Tensor, Sequence)) else integer(name, count, 0)
 
 
-def _shift(offset: int | None, extent: Extent) -> int:
+def _shift(offset: Any, extent: Extent) -> int:
     return extent.k_len - extent.q_len if offset is None else max(-_FAR_OFFSET, min(offset, _FAR_OFFSET))
 
 
 def placed(offset: int | Tensor | None, extent: Extent) -> int | Tensor:
     """An offset as an int, or as a (B or 1, Tq or 1) tensor on the extent's device. One in that form stays as it is."""
-    if not isinstance(offset, Tensor):
-        return _shift(offset, extent)
+    if not isinstance(offset, Tensor) or offset.dim() == 0:
+        shift = _shift(offset, extent)
+        if torch.jit.is_tracing():  # which would keep whichever bounds an int met at the traced lengths
+            return torch.zeros(1, 1, dtype=torch.int64, device=extent.device) + shift
+        return shift
     if offset.dim() == 2:
         return offset
     return per_sample("offset", offset, extent).clamp(-_FAR_OFFSET, _FAR_OFFSET)[:, None]
@@ -64,7 +69,7 @@ class Positional(Mask):
 
     def _lower_at(self, offset: int | Tensor | None, extent: Extent) -> LoweredMask:
         left, right = self._reach()
-        if isinstance(offset, Tensor):
+        if isinstance(offset, Tensor) or torch.jit.is_tracing():
             position = _positions(offset, extent)
             start = None if left is None else position - min(left, _FAR)
             end = None if right is None else position + (min(right, _FAR) + 1)

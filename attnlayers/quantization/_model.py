@@ -1,16 +1,14 @@
 """Quantising the linear layers of a whole model."""
 
-import difflib
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, flag
+from .._checks import checked_skip, describe, flag, is_named_by
 from .._lossless import place, unaliased
 from .._torch_private import is_assigning, load_pre_hooks, loads_like, share_call_hooks
 from ._linear import Int8Linear, Outliers, checked_outliers, checked_threshold
@@ -47,7 +45,7 @@ def quantize_int8(
     if is_linear(model):
         raise TypeError("a single layer cannot be replaced in place; write layer = Int8Linear.from_float(layer)")
     options = {"threshold": checked_threshold(threshold), "outliers": checked_outliers(outliers)}
-    chosen, obstacles = _choose(model, _checked_skip(model, skip), flag("skip_tied", skip_tied))
+    chosen, obstacles = _choose(model, checked_skip(model, skip), flag("skip_tied", skip_tied))
     if not chosen and not _holds_int8(model):
         raise ValueError(
             f"this {type(model).__name__} holds no linear layer to quantise, other than skipped or tied ones"
@@ -69,23 +67,6 @@ def quantize_int8(
     return model
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def _checked_skip(model: nn.Module, skip: Any) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold names of modules, got {describe(pattern)}")
-        if not any(_matches(name, pattern) for name in names):
-            close = difflib.get_close_matches(pattern, {*names, *(name.rpartition(".")[2] for name in names)}, 1)
-            advice = f"; did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"skip holds {pattern!r}, which names no module of this {type(model).__name__}{advice}")
-    return patterns
-
-
 def _choose(model: nn.Module, skip: list[str], skip_tied: bool) -> tuple[list[_Names], dict[str, _Names]]:
     """The layers to quantise; and by reason, those that cannot be."""
     places: dict[int, _Names] = defaultdict(list)
@@ -96,7 +77,7 @@ def _choose(model: nn.Module, skip: list[str], skip_tied: bool) -> tuple[list[_N
     readers, obstacles = weight_readers(model), defaultdict(list)
     for key, names in list(places.items()):
         reason = why_not_plain(model.get_submodule(names[0]))
-        if any(_matches(name, pattern) for name in names for pattern in skip):
+        if any(is_named_by(pattern, name) for name in names for pattern in skip):
             del places[key]
         elif reason or key in readers:
             obstacles[reason or f"{readers[key]} reads its weight"].append(places.pop(key)[0])

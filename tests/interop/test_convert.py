@@ -94,7 +94,7 @@ def test_a_padded_causal_encoder_on_every_device(device):
     ],
     ids=["plain", "padded", "causal", "bias"],
 )
-def test_the_fast_path_does_not_bypass_the_backend(masks, calls):  # noqa: F811
+def test_the_fast_path_does_not_bypass_the_backend(masks, calls):
     module, original = pair(encoder().eval(), "spy")
     x = sequences(2, 6, 8)
     exact = original(x, **masks)
@@ -103,7 +103,7 @@ def test_the_fast_path_does_not_bypass_the_backend(masks, calls):  # noqa: F811
     assert len(calls) == 2
 
 
-def test_an_encoder_built_around_converted_attention_does_not_bypass_it(calls):  # noqa: F811
+def test_an_encoder_built_around_converted_attention_does_not_bypass_it(calls):
     original = randomised(encoder().eval())
     module, x = copy.deepcopy(original), sequences(2, 6, 8)
     for layer in module.layers:
@@ -113,7 +113,7 @@ def test_an_encoder_built_around_converted_attention_does_not_bypass_it(calls): 
     assert len(calls) == 2
 
 
-def test_padding_and_causality_arrive_as_structure(calls):  # noqa: F811
+def test_padding_and_causality_arrive_as_structure(calls):
     module, x = convert(encoder().double(), "spy"), sequences(2, 6, 8)
     module(x, src_key_padding_mask=PADDING)
     module(x, FUTURE)
@@ -161,7 +161,7 @@ def test_a_parametrised_weight_works_and_can_be_removed():
     assert module.backend == "auto" and module(x, x, x)[0].allclose(original(x, x, x)[0])
 
 
-def test_dropout_follows_the_mode(calls):  # noqa: F811
+def test_dropout_follows_the_mode(calls):
     module, x = convert(nn.MultiheadAttention(8, 2, 0.25), "spy"), torch.randn(6, 8)
     module(x, x, x), module.eval()(x, x, x)
     assert [call.dropout_p for call in calls] == [0.25, 0]
@@ -180,7 +180,7 @@ def test_switching_and_comparing(monkeypatch):
     assert all(0 < table[backend].error < 1e-5 for backend in CPU_BACKENDS)
 
 
-def test_deepcopy_and_pickle(calls):  # noqa: F811
+def test_deepcopy_and_pickle(calls):
     module, x = convert(encoder().eval(), "spy"), torch.randn(2, 6, 8)
     with torch.no_grad():
         outs = [each(x) for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)))]

@@ -23,7 +23,7 @@ def test_a_converted_encoder_equals_nemos(backend, mask_future, pre_ln):
     assert_alike(module, original, lambda each: each(x, VALID), [x])
 
 
-def test_a_converted_decoder_equals_nemos_in_a_pass_and_in_a_step(calls):  # noqa: F811
+def test_a_converted_decoder_equals_nemos_in_a_pass_and_in_a_step(calls):
     original = randomised(load_nemo().decoders.TransformerDecoder(2, 8, 12, 2))
     module = convert(copy.deepcopy(original), "spy")
     x, memory, ones = sequences(3, 4, 8), sequences(3, 6, 8), torch.ones(3, 4)
@@ -77,7 +77,7 @@ def test_our_stand_in_takes_our_masks_too():
     torch.testing.assert_close(module(x, x, x, Causal() & Padding([6, 3])), module(x, x, x, additive))
 
 
-def test_both_dropouts_follow_the_mode(calls):  # noqa: F811
+def test_both_dropouts_follow_the_mode(calls):
     module, x = MultiHeadAttention(8, 2, 0.25, 0.5, backend="spy"), torch.randn(4, 50, 8)
     assert 0.4 < (module(x, x, x) == 0).float().mean() < 0.6 and module.eval()(x, x, x).all()
     assert [call.dropout_p for call in calls] == [0.25, 0]

@@ -19,7 +19,7 @@ NEMO = CASES["nemo"]
         *(("chunked_limited", sizes) for sizes in ([4, 1], [-1, 2], [0, 3], [[3, -1], [4, 1]])),
     ],
 )
-def test_each_context_equals_nemos_without_a_plane(style, sizes, calls):  # noqa: F811
+def test_each_context_equals_nemos_without_a_plane(style, sizes, calls):
     is_list = isinstance(sizes[0], list)
     stock = fast_conformer(att_context_style=style, att_context_size=[[4, 1], [2, 1]] if is_list else sizes)
     stock = stock.double().eval()
@@ -42,7 +42,7 @@ def test_whatever_expects_nemos_mask_gets_it(change):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_parakeets_plane_is_lowered_once_in_each_pass(mode, calls):  # noqa: F811
+def test_parakeets_plane_is_lowered_once_in_each_pass(mode, calls):
     model = convert(parakeet().eval(), "spy")
     with mode():
         x, plane = torch.randn(1, 6, 32), torch.ones(1, 1, 6, 6, dtype=torch.bool)

@@ -45,7 +45,7 @@ def test_packed_sequences_equal_separate_calls(device, name, first):
 @pytest.mark.parametrize("hooks", [True, False])
 @pytest.mark.parametrize("implementation", ["eager", "sdpa", "flash_attention_2"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "bert"])
-def test_they_arrive_as_intervals_lowered_once(name, implementation, hooks, calls):  # noqa: F811
+def test_they_arrive_as_intervals_lowered_once(name, implementation, hooks, calls):
     model = build(name)
     exact = one_by_one(model)
     model.config._attn_implementation_internal = implementation
@@ -135,7 +135,7 @@ def test_only_the_text_row_of_multi_axis_positions_counts():
     close(model(IDS, ONES, POSITIONS.expand(4, 1, 9))[0], one_by_one(eager))
 
 
-def test_a_device_is_not_asked_for_its_positions(monkeypatch, calls):  # noqa: F811
+def test_a_device_is_not_asked_for_its_positions(monkeypatch, calls):
     monkeypatch.setattr(_key_padding, "is_readable", lambda values: False)
     model, eager = pair("llama", "spy")
     close(model(IDS, position_ids=POSITIONS, use_cache=True)[0], one_by_one(eager))

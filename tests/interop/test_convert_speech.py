@@ -116,7 +116,7 @@ def test_training_with_layer_drop_and_checkpointing(name, changes, biases):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_layer_makes_one_call_with_a_term_and_structured_padding(name, biases, calls):  # noqa: F811
+def test_each_layer_makes_one_call_with_a_term_and_structured_padding(name, biases, calls):
     model, inputs = convert(build(name, attention_dropout=0.25), "spy"), batch(name)
     seeded(*inputs)(model)
     assert are_terms(biases, 2) if name not in ("rotary", "none") else biases == [None, None]
@@ -144,7 +144,7 @@ def test_no_float_tensor_outside_attention_is_quadratic(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["parakeet", "wavlm"])
-def test_padding_that_the_host_cannot_read_still_gives_intervals(name, monkeypatch, calls):  # noqa: F811
+def test_padding_that_the_host_cannot_read_still_gives_intervals(name, monkeypatch, calls):
     monkeypatch.setattr(_key_padding, "is_readable", lambda values: False)
     assert_alike(*pair(name, "spy"), seeded(*batch(name)))
     assert calls[0]._mask.keys.end.tolist() == LENGTHS

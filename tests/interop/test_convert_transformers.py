@@ -164,7 +164,7 @@ def test_beam_search_and_steps_of_several_tokens():
         close(generated(model, inputs, **options), generated(eager, inputs, **options))
 
 
-def test_whisper_and_its_token_timestamps_stay_on_the_backend(calls):  # noqa: F811
+def test_whisper_and_its_token_timestamps_stay_on_the_backend(calls):
     model, eager = pair("whisper", "spy", "sdpa")
     features = torch.randn(2, 8, 40)
     assert_alike(model, eager, lambda m: m(features, decoder_input_ids=torch.tensor([[1, 5, 7]] * 2))[0], (), 1e-3)
@@ -179,7 +179,7 @@ def test_whisper_and_its_token_timestamps_stay_on_the_backend(calls):  # noqa: F
     assert len(calls) >= 3 and model.config._attn_implementation.startswith("attnlayers")
 
 
-def test_padding_causality_and_windows_arrive_as_structure_lowered_once(device, calls):  # noqa: F811
+def test_padding_causality_and_windows_arrive_as_structure_lowered_once(device, calls):
     convert(build("mistral").to(device), "spy")(**batch("left", device))
     mask = calls[0]._mask
     assert len(calls) == 2 and calls[1]._mask is mask and calls[0].bias is None and calls[0].key.shape[1] == 1
@@ -188,12 +188,12 @@ def test_padding_causality_and_windows_arrive_as_structure_lowered_once(device, 
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_a_static_cache_needs_no_dense_mask(name, calls):  # noqa: F811
+def test_a_static_cache_needs_no_dense_mask(name, calls):
     generated(convert(build(name), "spy"), batch("left"), cache_implementation="static", max_new_tokens=2)
     assert len(calls) == 4 and all(call._mask.dense is None and call.bias is None for call in calls)
 
 
-def test_packed_position_ids_and_cu_seq_lens_keep_sequences_apart(calls):  # noqa: F811
+def test_packed_position_ids_and_cu_seq_lens_keep_sequences_apart(calls):
     model, eager = pair("mistral", "spy")
     ids, positions = torch.randint(3, 50, (1, 9)), torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]])
     exact = torch.cat([eager(part).logits for part in ids.split([3, 6], 1)], 1)
@@ -234,7 +234,7 @@ def test_any_mask_shows_what_transformers_own_shows(monkeypatch, data):
     assert torch.equal(mask, exact) and torch.equal(~mask[:, 0], ~exact[:, 0])
 
 
-def test_a_device_is_asked_for_its_padding_only_where_transformers_asks(monkeypatch, calls):  # noqa: F811
+def test_a_device_is_asked_for_its_padding_only_where_transformers_asks(monkeypatch, calls):
     monkeypatch.setattr(_key_padding, "is_readable", lambda values: False)
     model = convert(build("llama", num_hidden_layers=1), "spy")
     generated(model, batch("left"), cache_implementation="static", max_new_tokens=2)
@@ -275,7 +275,7 @@ def test_output_attentions_gives_eagers_weights(name):
     close(*([weights[:, :, :4] for weights in each] for each in (got, exact)))
 
 
-def test_training_with_dropout_and_checkpointing(calls):  # noqa: F811
+def test_training_with_dropout_and_checkpointing(calls):
     model, inputs = convert(build("llama", attention_dropout=0.25), "spy"), batch()
     model(**inputs)
     assert {call.dropout_p for call in calls} == {0}
@@ -290,7 +290,7 @@ def test_training_with_dropout_and_checkpointing(calls):  # noqa: F811
     assert calls[-1].dropout_p == 0.25
 
 
-def test_one_layer_converts_alone_and_stays_causal(calls):  # noqa: F811
+def test_one_layer_converts_alone_and_stays_causal(calls):
     stock = build("llama", "sdpa")
     model = copy.deepcopy(stock)
     convert(model.model.layers[1], "spy")
@@ -300,7 +300,7 @@ def test_one_layer_converts_alone_and_stays_causal(calls):  # noqa: F811
     assert len(calls) == 2
 
 
-def test_parameters_keys_saving_and_a_shared_config_are_kept(tmp_path, calls):  # noqa: F811
+def test_parameters_keys_saving_and_a_shared_config_are_kept(tmp_path, calls):
     model = build("t5")
     sibling, inputs = type(model)(model.config), {**batch(), "decoder_input_ids": torch.ones(3, 2, dtype=torch.long)}
     parameters, keys = list(model.parameters()), list(model.state_dict())
@@ -312,7 +312,7 @@ def test_parameters_keys_saving_and_a_shared_config_are_kept(tmp_path, calls):  
     assert len(calls) == 6
 
 
-def test_switching_backends(calls):  # noqa: F811
+def test_switching_backends(calls):
     model, inputs = convert(build("gemma2"), "sdpa"), batch()
     with pytest.raises(UnsupportedError, match="softcap"):
         model(**inputs)
@@ -333,7 +333,7 @@ def test_compare_backends(monkeypatch):
     assert all(0 < table[backend].error < 1e-4 for backend in CPU_BACKENDS)
 
 
-def test_copies_have_backends_of_their_own(calls):  # noqa: F811
+def test_copies_have_backends_of_their_own(calls):
     model, inputs = convert(build("gpt2"), "spy"), batch()
     for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         calls.clear()
