@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import describe, dropout_rate, flag, integer
-from .._tracing import unflattened
 from ..backends._stored import Stored
 from ..biases._base import Bias
 from ..cache._kv_cache import KVCache
@@ -169,7 +168,8 @@ class MultiHeadAttention(Switchable):
         self._check_inputs(query, key, value)
         query, key, value = self._query_heads(query), self._split(self.k_proj(key)), self.v_proj(value)
         value_dim = self._given_options.get("value_head_dim", self.head_dim)
-        value = unflattened(value, 2, (-1, value_dim)).transpose(1, 2)
+        batch, length, width = value.shape
+        value = value.view(batch, length, width // value_dim, value_dim).transpose(1, 2)
         return query, _normalised(self.k_norm, key) if self.qk_norm else key, value
 
     def attend(
@@ -254,7 +254,8 @@ class MultiHeadAttention(Switchable):
 
     def _split(self, projected: Tensor) -> Tensor:
         # The head count is inferred, because a tensor-parallel projection gives only this rank's heads.
-        return unflattened(projected, 2, (-1, self.head_dim)).transpose(1, 2)
+        batch, length, width = projected.shape
+        return projected.view(batch, length, width // self.head_dim, self.head_dim).transpose(1, 2)
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         check_sequences("query", query, self.embed_dim)

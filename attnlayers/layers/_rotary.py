@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from .._checks import describe, flag, integer, is_overridden, real
 from .._torch_private import has_call_hooks
-from .._tracing import unflattened
 from ..masks._modes import is_capturing, outside_inference_mode
 from ._overrides import note_reached, reaching
 from ._rope_scaling import RopeScaling, read_scaling
@@ -107,7 +106,11 @@ class RotaryEmbedding(nn.Module):
     def _turned(self, x: Tensor, table: _Table) -> Tensor:
         if x.shape[3] > self.dim:
             return torch.cat([self._turned(x[..., : self.dim], table), x[..., self.dim :]], 3)
-        pairs = unflattened(x, 3, (-1, 2)).flip(4) if self.interleaved else unflattened(x, 3, (2, -1)).flip(3)
+        (batch, heads, length, _), half = x.shape, self.dim // 2
+        if self.interleaved:
+            pairs = x.view(batch, heads, length, half, 2).flip(4)
+        else:
+            pairs = x.view(batch, heads, length, 2, half).flip(3)
         return (x * table[0]).addcmul_(pairs.flatten(3), table[1])
 
     def extra_repr(self) -> str:

@@ -46,8 +46,9 @@ def test_the_cache_is_bounded(monkeypatch):
 
 def test_every_argument_that_a_backend_may_lack_is_a_feature():
     parameters = inspect.signature(attention).parameters
-    assert parameters.keys() == FOR_EVERY_BACKEND | OPTIONS.keys()
-    plain = {name: parameter.default for name, parameter in parameters.items() if name != "backend"}
+    gathered = {"page_table", "key_lengths"}  # for a backend that lacks "stored_keys"
+    assert parameters.keys() == FOR_EVERY_BACKEND | OPTIONS.keys() | gathered
+    plain = {name: each.default for name, each in parameters.items() if name not in {"backend", *gathered}}
     for name, value in OPTIONS.items():
         call = checked_call(**plain | random_inputs("cpu", torch.float32) | {name: value})
         assert spec_of(call).features == (name,)

@@ -96,9 +96,11 @@ def test_precompile_passes_its_flags_on(monkeypatch, capsys):
     monkeypatch.setattr("attnlayers.kernels.cuda.precompile.precompile", record)
     flags = "--dtype bfloat16 --head-dim 32 96 --value-dim 16 --bias key --bias-dtype float32 --dense-mask full"
     switches = ["--term=alibi", "--softcap", "--dropout", "--block-sparse", "--union", "--backward", "--int8"]
+    switches += ["--pages", "--int8-cache"]
     assert main(["precompile", *flags.split(), *switches, "--arch", "89", "--jobs", "3"]) == 0
     options = {"value_dim": 16, "bias": "key", "bias_dtype": torch.float32, "dense_mask": "full", "term": "alibi"}
     options |= dict.fromkeys(("softcap", "dropout", "block_sparse", "union", "backward", "int8"), True)
+    options |= {"pages": True, "int8_cache": True}
     assert calls == [(([torch.bfloat16], [32, 96]), options | {"architecture": 89, "jobs": 3})]
     assert capsys.readouterr().out == "first\nsecond\n"
 

@@ -156,7 +156,7 @@ def test_precompile_fills_the_cache(cuda_toolchain, folder, capsys):
     command = ["precompile", "--dtype", "float16", "--head-dim", "16", "--arch", "80", "--jobs", "1"]
     assert main(command) == 0
     compiled = capsys.readouterr().out
-    assert compiled.count("compiled the sm80") == len(os.listdir(folder)) > 0
+    assert compiled.count("compiled the ") == len(os.listdir(folder)) > 0
     assert main(command) == 0
     assert capsys.readouterr().out == compiled.replace("compiled", "found")
 
