@@ -87,10 +87,15 @@ def _dense(function: Callable, request: Request, origin: Tensor | None) -> Lower
 
     batch, _, q_len, k_len, device, *_ = request.extent
     sizes: tuple[Any, int, int, Any, int] = batch, q_len, k_len, request.q_offset, request.kv_offset
-    shown = from_each_start if request.is_plain and origin is not None else function
+    are_intervals = torch.compiler.is_compiling() and _shows_intervals(function, request)
+    is_plain = request.is_plain
+    if are_intervals and not is_plain and origin is not None and request.padding is None:
+        # transformers has packed its chunks, and 5.17 counts them from the start of the pack.
+        function, is_plain = masking_utils.chunked_causal_mask_function(request.chunk_size or 0, origin[:, 0] * 0), True
+    shown = from_each_start if is_plain and origin is not None else function
     options: dict[str, Any] = {"allow_is_causal_skip": False, "use_vmap": request.use_vmap, "device": device}
     visible: Any = masking_utils.sdpa_mask(*sizes, shown, **options)
-    if torch.compiler.is_compiling() and not is_exporting() and _shows_intervals(function, request):
+    if are_intervals and not is_exporting():
         return LoweredMask(rows=_row_intervals(visible[:, 0]))
     return LoweredMask(dense=visible)
 
@@ -108,7 +113,7 @@ class _Unions(TorchFunctionMode):
 
 def _shows_intervals(function: Callable, request: Request) -> bool:
     """Whether it only intersects transformers' own masks. A model's overlay always comes with `use_vmap`."""
-    if request.use_vmap or function.__name__ != "and_mask":
+    if request.use_vmap or not function.__name__.endswith("and_mask"):
         return False
     index, unions = torch.zeros(1, dtype=torch.int64, device=request.extent.device), _Unions()
     with unions:

@@ -100,9 +100,11 @@ class ModelMask:
 
 
 def _moved(mask: LoweredMask, device: torch.device) -> LoweredMask:
-    keys, queries, rows = (Span(*(None if bound is None else bound.to(device) for bound in span)) for span in mask[2:5])
-    dense = None if mask.dense is None else mask.dense.to(device)
-    return LoweredMask(mask.min_diagonal, mask.max_diagonal, keys, queries, rows, None, dense)
+    def there(tensor: Any) -> Any:
+        return None if tensor is None else tensor.to(device)
+
+    keys, queries, rows = [Span(there(span.start), there(span.end)) for span in (mask.keys, mask.queries, mask.rows)]
+    return LoweredMask(mask.min_diagonal, mask.max_diagonal, keys, queries, rows, None, there(mask.dense))
 
 
 def _as_tensors(value: Any) -> Any:

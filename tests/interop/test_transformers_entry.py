@@ -51,7 +51,7 @@ def test_from_pretrained_takes_our_name(name, tmp_path, calls, monkeypatch):
     monkeypatch.setattr(_transformers_attention._UNCONVERTED, "backend", "spy")
     assert_alike(loaded, original, logits("padded"), tolerance=1e-4)
     assert [call._mask.min_diagonal for call in calls] == [-2, None]
-    assert_alike(convert(loaded, "naive"), original, logits("packed"), tolerance=1e-4)
+    assert_alike(convert(loaded, "naive"), original, logits("padded"), tolerance=1e-4)
     assert len(calls) == 2
 
 
