@@ -1,5 +1,6 @@
 """What `torch.jit.trace` and ONNX export need, so that their programs run without us and at other sizes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,14 @@ def is_traced_size(value: Any) -> bool:
 
 def default_scale(head_dim: int) -> float:
     return (int(head_dim) if isinstance(head_dim, Tensor) else head_dim) ** -0.5
+
+
+def portable_angles(angles: Tensor, dtype: torch.dtype) -> Tensor:
+    """For sines in that dtype. Many releases of onnxruntime have none in float64, so whole turns come off first."""
+    if dtype == torch.float64 or not wants_standard_operators():
+        return angles
+    turn = torch.tensor([math.tau], dtype=angles.dtype, device=angles.device)  # a scalar would be stored in float32
+    return (angles - (angles / turn).long() * turn).float()
 
 
 def unflattened(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:

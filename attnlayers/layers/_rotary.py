@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._checks import describe, flag, integer, is_overridden, real
 from .._torch_private import has_call_hooks
+from .._tracing import portable_angles
 from ..masks._modes import is_capturing, outside_inference_mode
 from ._overrides import note_reached, reaching
 from ._rope_scaling import RopeScaling, read_scaling
@@ -78,6 +79,8 @@ class RotaryEmbedding(nn.Module):
         # In float32, an angle at position 100,000 would be off by up to 0.004.
         wide = torch.float32 if positions.device.type in _WITHOUT_FLOAT64 else torch.float64
         angles = positions[:, None, :, None] * self._signed_frequencies(positions, wide)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            angles = portable_angles(angles, dtype)
         cos, sin = angles.cos(), angles.sin()
         if self._scaling is not None and (gain := self._scaling.attention_factor) != 1:
             cos, sin = cos * gain, sin * gain

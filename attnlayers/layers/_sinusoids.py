@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import is_watched
+from .._tracing import portable_angles
 from ..masks._modes import Handover, holds_values, outside_inference_mode
 
 # Streaming and short calls would spend more launches on their sinusoids than on attention. So those of the distances up
@@ -17,7 +18,7 @@ def sinusoids(distances: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     # A float32 angle is off by 1e-3 at a distance of 10,000. NPUs and Apple's GPUs have nothing wider.
     exact = torch.float64 if distances.device.type in ("cpu", "cuda") else torch.float32
     periods = 10000 ** (torch.arange(0, width, 2, device=distances.device, dtype=exact) / width)
-    angles = distances[..., None] / periods
+    angles = portable_angles(distances[..., None] / periods, dtype)
     return torch.stack([angles.sin().to(dtype), angles.cos().to(dtype)], -1).flatten(-2)[..., :width]
 
 

@@ -55,6 +55,7 @@ def recorded(way, model, inputs, length_dim):
         traced = torch.jit.trace(model, inputs, check_trace=False)
         assert not any(word in str(traced.inlined_graph) for word in ("attnlayers::", "PythonOp"))
         return traced
+    pytest.importorskip("onnx")
     runtime, names = pytest.importorskip("onnxruntime"), ["x", "lengths"]
     if way == "onnx by tracing":
         stored, axes = io.BytesIO(), {"x": {0: "batch", length_dim: "length"}, "lengths": {0: "batch"}}
