@@ -66,7 +66,10 @@ def run_pages(backend, dtype, q_len, page_size, head_dim=64, latent=False):
 
 @torch.no_grad()
 def run_cache(**options):
-    layer = MultiHeadAttention(96, 2, num_kv_heads=1, rotary=RotaryEmbedding(24)).cuda().bfloat16()
+    layer = MultiHeadAttention(96, 2, num_kv_heads=1, rotary=RotaryEmbedding(24))
+    # Without projections, so that the sanitizers meet no kernel of cuBLAS's.
+    layer.q_proj = layer.out_proj = torch.nn.Identity()
+    layer.k_proj, layer.v_proj = torch.nn.ZeroPad1d((0, -48)), torch.nn.ZeroPad1d((-48, 0))
     cache, x, mask = KVCache(1030, **options), torch.randn(3, 45, 96).cuda().bfloat16(), Window(1000, 0)
     layer(x, mask=mask & Padding(on_gpu([45, 0, 17]), side="left"), cache=cache)
     assert layer(x[:, :1], mask=mask, cache=cache).isfinite().all()
