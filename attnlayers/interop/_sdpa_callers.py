@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..layers._switch import Switchable
@@ -26,11 +26,18 @@ class _Routing(TorchFunctionMode):
         self.module = module
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is not F.scaled_dot_product_attention:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        if self.module.backend == "auto" and any(map(_needs_torch, (*args, *kwargs.values()))):
+            return func(*args, **kwargs)
         if not torch.compiler.is_compiling():
             vars(self.module)["_attnlayers_calls"] = self.module._attnlayers_calls + 1
-        return _run_by(self.module._attention, *args, **(kwargs or {}), backend=self.module.backend)
+        return _run_by(self.module._attention, *args, **kwargs, backend=self.module.backend)
+
+
+def _needs_torch(argument: Any) -> bool:
+    return type(argument).__name__ in ("DTensor", "ModelMask") or (isinstance(argument, Tensor) and argument.is_nested)
 
 
 class SdpaCaller(Converted, Switchable):
@@ -70,8 +77,8 @@ def _checked(forward: Callable[..., Any]) -> Callable[..., Any]:
         before, result = self._attnlayers_calls, forward(self, *args, **kwargs)
         if self._attnlayers_calls == before:
             warnings.warn(
-                f"this converted {type(self).__name__} made no call to torch's scaled_dot_product_attention, "
-                "so its attention did not run on attnlayers",
+                f"this converted {type(self).__name__} made no call to torch's scaled_dot_product_attention "
+                "with plain tensors, so its attention did not run on attnlayers",
                 stacklevel=1,
             )
         return result

@@ -1,5 +1,6 @@
-"""Import this module, and transformers' `from_pretrained` and `from_config` take `attn_implementation="attnlayers"`."""
+"""After this import, `from_pretrained` takes `attn_implementation="attnlayers"` and an `Int8Config`."""
 
+from ..quantization._hf_quantizer import Int8Config
 from . import _transformers_attention  # noqa: F401
 
-__all__: list[str] = []
+__all__ = ["Int8Config"]

@@ -11,6 +11,7 @@ from .._torch_private import weight_scale_and_bias
 from ..kernels.int8.operators import int8_linear
 from ..kernels.int8.portable import check_in_features
 from ._loading import translate_checkpoint
+from ._peft import watch_for_adapters
 from ._weights import FLOAT_DTYPES, check_bias, float_weight, is_conv1d, is_linear, quantized, why_not_plain
 
 Outliers = Literal["token", "column"]
@@ -30,7 +31,7 @@ def checked_outliers(value: Any) -> Outliers:
     return value
 
 
-class Int8Linear(nn.Module):
+class Int8Linear(nn.Linear):
     """A linear layer with frozen int8 weights, which multiplies its input in int8 and the outliers in floating point.
 
     It stores the int8 `weight`, the float32 `weight_scale` of each row, and `bias`. The output has the input's dtype.
@@ -44,7 +45,7 @@ class Int8Linear(nn.Module):
 
     weight: nn.Parameter
     weight_scale: Tensor
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     _replaces_conv1d = False  # whose float checkpoints hold the transpose, which a square shape would not show
 
     def __init__(
@@ -58,7 +59,8 @@ class Int8Linear(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would allocate a float weight
+        watch_for_adapters()
         self.in_features = integer("in_features", in_features, 1)
         self.out_features = integer("out_features", out_features, 1)
         check_in_features(self.in_features)
@@ -144,6 +146,10 @@ class Int8Linear(nn.Module):
             out = int8_linear(x.flatten(0, -2) if dims > 2 else x[None], weight, scale, bias, threshold, by_column)
             out = out.view(*x.shape[:-1], weight.shape[0])
         return out.double() if is_double else out
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_for_adapters()
 
     def extra_repr(self) -> str:
         return (

@@ -1,61 +1,26 @@
-"""Quantising the linear layers of a whole model."""
+"""Which linear layers of a model can be quantised, and putting int8 layers in their place."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._checks import checked_skip, describe, flag, is_named_by
+from .._checks import is_named_by
 from .._lossless import place, unaliased
 from .._torch_private import is_assigning, load_pre_hooks, loads_like, share_call_hooks
-from ._linear import Int8Linear, Outliers, checked_outliers, checked_threshold
+from ._linear import Int8Linear
 from ._loading import check_model
-from ._peft import forbid_merging, is_adapter, trained_modules
+from ._peft import is_adapter, trained_modules
 from ._readers import weight_readers
-from ._weights import float_weight, is_linear, why_not_plain
+from ._weights import float_weight, is_conv1d, is_linear, why_not_plain
 
-Model = TypeVar("Model", bound=nn.Module)
 _Names = list[str]  # of one layer, which may sit in several places
 
 
-def quantize_int8(
-    model: Model,
-    *,
-    skip: str | Iterable[str] = (),
-    skip_tied: bool = True,
-    threshold: float | None = 6.0,
-    outliers: Outliers = "token",
-) -> Model:
-    """Replaces the linear layers inside `model` with `Int8Linear`, and returns it. If it raises, nothing has changed.
-
-    A layer stays in float, with a warning, if it is more than a weight and a bias or another module reads its weight.
-
-    Args:
-        skip: modules to leave in float, with all that is inside them. Each is a dotted name or the end of one, and
-            may hold `*`: "lm_head", "layers.0", "mlp.*_proj".
-        skip_tied: leave in float a layer whose weight stays in use elsewhere, as an output head's in the embedding.
-
-    The other arguments are `Int8Linear`'s.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
-    if is_linear(model):
-        raise TypeError("a single layer cannot be replaced in place; write layer = Int8Linear.from_float(layer)")
-    options = {"threshold": checked_threshold(threshold), "outliers": checked_outliers(outliers)}
-    chosen, obstacles = _choose(model, checked_skip(model, skip), flag("skip_tied", skip_tied))
-    if not chosen and not _holds_int8(model):
-        raise ValueError(
-            f"this {type(model).__name__} holds no linear layer to quantise, other than skipped or tied ones"
-            + (f" and these:{_listed(obstacles)}" if obstacles else "")
-        )
-    if obstacles:
-        warnings.warn(
-            f"These layers stay in float; name them in skip to silence this:{_listed(obstacles)}", stacklevel=2
-        )
-
+def replace(model: nn.Module, chosen: list[_Names], options: dict[str, Any]) -> None:
     for names, layer, device in _staged(model, chosen, options):
         for name in names:
             parent, _, child = name.rpartition(".")
@@ -64,11 +29,30 @@ def quantize_int8(
     _close_float_paths(model)
     if _check_before_loading not in load_pre_hooks(model):
         model.register_load_state_dict_pre_hook(_check_before_loading)
-    return model
 
 
-def _choose(model: nn.Module, skip: list[str], skip_tied: bool) -> tuple[list[_Names], dict[str, _Names]]:
-    """The layers to quantise; and by reason, those that cannot be."""
+def warn_of_float_weights(model: nn.Module, skip: list[str], chosen: Iterable[_Names] = ()) -> None:
+    """If most of the weights that the caller may expect in int8 are in no linear layer, as a mixture's experts are."""
+    sizes: Counter[str] = Counter()
+    int8 = sum(model.get_submodule(names[0]).get_parameter("weight").numel() for names in chosen)
+    for name, module in model.named_modules():
+        if isinstance(module, Int8Linear):
+            int8 += module.weight.numel()
+        elif not (is_linear(module) or isinstance(module, nn.Embedding) or any(is_named_by(p, name) for p in skip)):
+            own = (each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each))
+            sizes[type(module).__name__] += sum(each.numel() for each in own if each.dim() > 1)
+    if sizes.total() > int8:
+        warnings.warn(
+            f"Most weights stay in float, since they are in no linear layer: {sizes.total():,} beside {int8:,} in "
+            f"int8, above all in {sizes.most_common(1)[0][0]}. Name those modules in skip to silence this.",
+            stacklevel=3,
+        )
+
+
+def choose(
+    model: nn.Module, skip: list[str], skip_tied: bool, staying: Container[str] = ()
+) -> tuple[list[_Names], str]:
+    """The layers to quantise, and a warning about any that cannot be."""
     places: dict[int, _Names] = defaultdict(list)
     trained = {id(inner) for module in model.modules() if is_adapter(module) for inner in trained_modules(module)}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -77,19 +61,20 @@ def _choose(model: nn.Module, skip: list[str], skip_tied: bool) -> tuple[list[_N
     readers, obstacles = weight_readers(model), defaultdict(list)
     for key, names in list(places.items()):
         reason = why_not_plain(model.get_submodule(names[0]))
-        if any(is_named_by(pattern, name) for name in names for pattern in skip):
+        if names[0] in staying or any(is_named_by(pattern, name) for name in names for pattern in skip):
             del places[key]
         elif reason or key in readers:
             obstacles[reason or f"{readers[key]} reads its weight"].append(places.pop(key)[0])
 
-    staying = {
+    in_use = {
         _memory(tensor)
         for module in model.modules()
         if skip_tied and id(module) not in places
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     }
-    chosen = [names for names in places.values() if _memory(model.get_parameter(f"{names[0]}.weight")) not in staying]
-    return chosen, obstacles
+    chosen = [names for names in places.values() if _memory(model.get_parameter(f"{names[0]}.weight")) not in in_use]
+    warning = f"These layers stay in float; name them in skip to silence this:{_listed(obstacles)}"
+    return chosen, warning if obstacles else ""
 
 
 def _memory(tensor: Tensor) -> Hashable:
@@ -136,14 +121,12 @@ def _adopt_hooks_and_attributes(layer: Int8Linear, linear: nn.Module) -> None:
 
 
 def _close_float_paths(model: nn.Module) -> None:
-    """In eval mode torch's encoder would hand int8 weights to a fused float kernel, and peft would add to them."""
+    """In eval mode torch's encoder would hand int8 weights to a fused float kernel."""
     for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and _holds_int8(module):
+        if isinstance(module, nn.TransformerEncoder) and holds_int8(module):
             module.use_nested_tensor = False
-        elif isinstance(module, nn.TransformerEncoderLayer) and _holds_int8(module):
+        elif isinstance(module, nn.TransformerEncoderLayer) and holds_int8(module):
             module.activation_relu_or_gelu = 0
-        elif is_adapter(module) and _holds_int8(module):
-            forbid_merging(module)
 
 
 def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
@@ -162,6 +145,7 @@ def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, 
             int8_layers[path] = module
         else:
             others[path] = module
+    _widen_for_readers(model, others, state)
     try:
         check_model(int8_layers, others, state, is_assigning(metadata))
     except ValueError as error:
@@ -177,5 +161,15 @@ def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, 
         state.update(unaliased(moving, model))
 
 
-def _holds_int8(model: nn.Module) -> bool:
+def _widen_for_readers(model: nn.Module, modules: dict[str, nn.Module], state: dict[str, Any]) -> None:
+    """Release 0.1 found fewer readers, so its checkpoints may hold in int8 a layer that now stays in float."""
+    scaled = {path: module for path, module in modules.items() if is_linear(module) and f"{path}weight_scale" in state}
+    readers = weight_readers(model) if scaled else {}
+    for path, linear in scaled.items():
+        if id(linear) in readers:
+            weight = state[f"{path}weight"] * state.pop(f"{path}weight_scale")[:, None]
+            state[f"{path}weight"] = (weight.T if is_conv1d(linear) else weight).to(float_weight(linear).dtype)
+
+
+def holds_int8(model: nn.Module) -> bool:
     return any(isinstance(module, Int8Linear) for module in model.modules())

@@ -4,13 +4,17 @@ Running the model would need an input, and would miss branches. So this looks in
 """
 
 import dis
+import functools
 import inspect
+import itertools
+import sys
 from collections.abc import Iterator
 from types import CodeType
 
 from torch import nn
 
 from ._peft import is_adapter, only_calls_its_base
+from ._weights import is_linear
 
 _SAME_IN_INT8 = {"device", "dim", "is_cuda", "ndim", "numel", "shape", "size"}
 _INT8_CHECKS = {"int8", "is_floating_point"}
@@ -23,7 +27,7 @@ def weight_readers(model: nn.Module) -> dict[int, str]:
     reads = {kind: set(_reads(kind)) for kind in {type(module) for module in model.modules()}}
     readers: dict[int, str] = {}
     for parent in model.modules():
-        paths = reads[type(parent)]
+        paths = reads[type(parent)] | {(path, False) for path in _handed_to_readers(parent)}
         if is_adapter(parent):
             paths = set() if only_calls_its_base(parent) else {("base_layer", False)}
         for path, checks_for_int8 in paths:
@@ -37,12 +41,44 @@ def weight_readers(model: nn.Module) -> dict[int, str]:
     return readers
 
 
+def _handed_to_readers(parent: nn.Module) -> Iterator[str]:
+    """Its linear layers, or lists of them, that it does more with than call, if that code reads some layer's weight."""
+    handed = _handed_on(type(parent))  # type: ignore[arg-type]
+    for name, child in parent.named_children():
+        if name in handed and is_linear(child):
+            yield name
+        elif name in handed and isinstance(child, (nn.ModuleList, nn.ModuleDict, nn.Sequential)):
+            yield from (f"{name}.{inner}" for inner, part in child.named_children() if is_linear(part))
+
+
+@functools.cache
+def _handed_on(kind: type) -> frozenset[str]:
+    codes = list(_code_of_forward(kind))
+    scopes = [vars(sys.modules[base.__module__]) for base in kind.__mro__ if base.__module__ in sys.modules]
+    named = (scope.get(name) for code in codes for name in code.co_names for scope in scopes)
+    # Ours look at a layer's type before they read its weight.
+    functions = (each for each in named if inspect.isfunction(each) and "attnlayers." not in str(each.__module__))
+    helpers = {getattr(inspect.unwrap(each), "__code__", each.__code__) for each in functions}
+    uses = (use for code in (*codes, *helpers) for use in _weight_uses(code))
+    if all(path or attribute in _SAME_IN_INT8 for path, attribute in uses):
+        return frozenset()
+    return frozenset(name for code in codes for name in _attributes_as_values(code))
+
+
+def _attributes_as_values(code: CodeType) -> Iterator[str]:
+    """Those that are neither called at once nor looked into."""
+    for this, following in itertools.pairwise(dis.get_instructions(code)):
+        is_called = sys.version_info >= (3, 12) and (this.arg or 0) & 1
+        if this.opname == "LOAD_ATTR" and not is_called and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield this.argval
+
+
 def _reads(kind: type) -> Iterator[tuple[str, bool]]:
     """The dotted names before `.weight`, each with whether the code that reads it looks out for int8."""
     for code in _code_of_forward(kind):
         uses = set(_weight_uses(code))
         for path, attribute in uses:
-            if attribute not in _SAME_IN_INT8:
+            if path and attribute not in _SAME_IN_INT8:
                 is_type_check = attribute in ("dtype", None) and (path, "dtype") in uses
                 yield path, is_type_check and not _INT8_CHECKS.isdisjoint(code.co_names)
 
@@ -70,10 +106,11 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _weight_uses(code: CodeType) -> Iterator[tuple[str, str | None]]:
-    """("a.b", "shape") for `self.a.b.weight.shape`, and ("a", None) for `self.a.weight`."""
+    """("a.b", "shape") for `self.a.b.weight.shape`, ("a", None) for `self.a.weight`, and ("", None) for `x.weight`."""
     if "weight" not in code.co_names:
         return
     chain: list[str] = []
+    is_of_self = False
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(instruction.argval)
@@ -81,4 +118,7 @@ def _weight_uses(code: CodeType) -> Iterator[tuple[str, str | None]]:
             if "weight" in chain[1:]:
                 at = chain.index("weight", 1)
                 yield ".".join(chain[:at]), next(iter(chain[at + 1 :]), None)
-            chain = []
+            elif chain[:1] == ["weight"] and not is_of_self:
+                yield "", next(iter(chain[1:]), None)
+            loaded = instruction.argval
+            chain, is_of_self = [], (loaded[-1] if isinstance(loaded, tuple) and loaded else loaded) == "self"

@@ -18,8 +18,14 @@ def is_conv1d(module: Any) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
+def is_int8(module: Any) -> bool:
+    """By name, since `Int8Linear` is built on this module."""
+    return any(cls.__name__ == "Int8Linear" and cls.__module__.startswith("attnlayers") for cls in type(module).__mro__)
+
+
 def is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    """A float one."""
+    return (isinstance(module, nn.Linear) and not is_int8(module)) or is_conv1d(module)
 
 
 def float_weight(linear: Any) -> Tensor:

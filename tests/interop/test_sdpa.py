@@ -190,6 +190,15 @@ def test_what_cannot_be_routed_is_left_with_a_warning(change, reason):
     assert "1 (Direct): left as it is: " in describe(model)
 
 
+def test_nested_tensors_stay_with_torch_under_auto_alone():
+    x = torch.nested.nested_tensor([torch.randn(2, 3, 4), torch.randn(2, 5, 4)])
+    exact, converted = InAStaticMethod()(x), convert(InAStaticMethod())
+    with pytest.warns(UserWarning, match="with plain tensors"):
+        torch.testing.assert_close(converted(x).unbind(), exact.unbind())
+    with pytest.raises(TypeError, match="plain strided"):
+        convert(converted, "naive")(x)
+
+
 def whisper():
     model = load("whisper.model").TextDecoder(n_vocab=20, n_ctx=8, n_state=16, n_head=2, n_layer=1)
     tokens, audio = torch.randint(20, (2, 6)), torch.randn(2, 9, 16)

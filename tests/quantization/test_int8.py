@@ -292,7 +292,7 @@ def models(request, device):
     is_encoder = request.param == "encoder"
     model = TransformerEncoder(1, 128, 2, 96, **options) if is_encoder else MultiHeadAttention(128, 2, **options)
     quantised = quantize_int8(copy.deepcopy(model))
-    assert not any(isinstance(module, nn.Linear) for module in quantised.modules())
+    assert not any(type(module) is nn.Linear for module in quantised.modules())
     return model, quantised, torch.randn(2, 9, 128, **options).mul(2).requires_grad_()
 
 

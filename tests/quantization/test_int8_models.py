@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from nemo_modules import load_nemo
 from torch import nn
 
 from attnlayers import (
@@ -21,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("error:These layers stay in float")
 
 
 def names_of(kind, model):
-    return [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, kind)]
+    """Of float layers, for `nn.Linear`."""
+    found = [(name, module) for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, kind)]
+    return [name for name, module in found if kind is Int8Linear or not isinstance(module, Int8Linear)]
 
 
 def assert_close(got, exact):
@@ -201,6 +204,50 @@ def test_a_layer_whose_weight_its_parent_reads_stays():
     with pytest.warns(UserWarning, match=r"cast \(and 4 more\): DerivedReader reads its weight"):
         assert names_of(Int8Linear, quantize_int8(model)) == ["called", "measured", "initialised", "checked"]
     assert_close(model(x), exact)
+
+
+def times_weight(layer, x):
+    return x @ layer.weight.float()
+
+
+class ReadsInAFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read, self.list = nn.Linear(8, 8), nn.Linear(8, 8), nn.ModuleList([nn.Linear(8, 8)])
+
+    def forward(self, x):
+        return times_weight(self.read, self.called(x)) + times_weight(self.list[0], x)
+
+
+class ReadsByALocal(ReadsInAFunction):
+    def forward(self, x):
+        layer = self.read
+        return self.called(x) @ layer.weight.float() + sum(x * each.weight[0] for each in self.list)
+
+
+@pytest.mark.parametrize("cls", [ReadsInAFunction, ReadsByALocal])
+def test_a_layer_that_is_read_by_another_route_stays(cls):
+    model, x = cls(), torch.randn(5, 8)
+    exact = model(x)
+    with pytest.warns(UserWarning, match=r"read \(and 1 more\): \w+ reads its weight"):
+        assert names_of(Int8Linear, quantize_int8(model)) == ["called"]
+    assert_close(model(x), exact)
+
+
+def test_a_checkpoint_of_0_1_with_such_a_layer_in_int8_loads():
+    stored, model = ReadsByALocal(), quantize_int8(ReadsByALocal(), skip=["read", "list"])
+    stored.called, stored.read = Int8Linear.from_float(stored.called), Int8Linear.from_float(stored.read)
+    model.load_state_dict(stored.state_dict())
+    assert torch.equal(model.read.weight, stored.read.weight * stored.read.weight_scale[:, None])
+
+
+@torch.no_grad()
+def test_nemos_conformer_still_finds_its_linear_input_layer():
+    model = load_nemo().ConformerEncoder(feat_in=8, n_layers=1, d_model=16, n_heads=2, subsampling=None).eval()
+    x, lengths = torch.randn(2, 8, 9), torch.tensor([9, 6])
+    exact = model(x, lengths)[0]
+    assert "pre_encode" in names_of(Int8Linear, quantize_int8(model))
+    assert_close(model(x, lengths)[0], exact)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -13,7 +13,11 @@ from unittest import mock
 
 import torch
 
-MODULES = "attnlayers", "attnlayers.distributed", *(f"attnlayers.interop.{n}" for n in ("nemo", "sdpa", "flash_attn"))
+MODULES = (
+    "attnlayers",
+    "attnlayers.distributed",
+    *(f"attnlayers.interop.{n}" for n in ("nemo", "sdpa", "flash_attn", "transformers")),
+)
 SPECIAL_METHODS = "__init__", "__and__", "__rand__", "__or__", "__ror__", "__add__", "__radd__", "__getitem__"
 POSITIONAL, VARIADIC = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"), ("VAR_POSITIONAL", "VAR_KEYWORD")
 
