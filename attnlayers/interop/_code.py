@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -55,11 +56,11 @@ def methods_calling_sdpa(cls: type) -> frozenset[str]:
 
 def holds_caller_of_sdpa(module: nn.Module) -> bool:
     """In an attribute that is no module, such as diffusers' `processor`."""
+    held: list[Any] = [value for value in vars(module).values() if callable(value) and not isinstance(value, nn.Module)]
+    calls = _calls_sdpa.__wrapped__  # the cache would keep a closure alive, and the model in it
     return any(
-        _calls_sdpa(function, _DEPTH) if (function := _function(value)) else bool(methods_calling_sdpa(type(value)))  # type: ignore[arg-type]
-        for value in vars(module).values()
-        if callable(value) and not isinstance(value, nn.Module)
-    ) or any(_is_sdpa(value) for value in vars(module).values())
+        _is_sdpa(each) or calls(_function(each), _DEPTH) or methods_calling_sdpa(each.__class__) for each in held
+    )
 
 
 def _function(member: object) -> FunctionType | None:
