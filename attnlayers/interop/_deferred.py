@@ -15,23 +15,28 @@ class _Deferred(Tensor):
     _compute: Callable[[], Tensor] | None
     _value: Tensor
 
-    def _computed(self) -> Tensor:
+    def as_tensor(self) -> Tensor:
         if (compute := self._compute) is not None:
             self._value, self._compute = compute(), None
         return self._value
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_real(args), **{name: _real(value) for name, value in (kwargs or {}).items()})
+        return call_on_tensors(func, args, kwargs, _Deferred)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._computed().__reduce_ex__(protocol)
+        return self.as_tensor().__reduce_ex__(protocol)
 
 
-def _real(value: Any) -> Any:
+def call_on_tensors(func: Callable, args: Any, kwargs: Any, stand_in: Any) -> Any:
+    """With `as_tensor()` in place of each argument of that class."""
+    return func(*_real(args, stand_in), **{name: _real(value, stand_in) for name, value in (kwargs or {}).items()})
+
+
+def _real(value: Any, stand_in: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_real, value))
-    return value._computed() if isinstance(value, _Deferred) else value
+        return type(value)(_real(part, stand_in) for part in value)
+    return value.as_tensor() if isinstance(value, stand_in) else value
 
 
 def deferred(compute: Callable[[], Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._checks import describe
+from .._checks import describe, is_overridden
 from .._tracing import default_scale
 from ..biases._base import Bias
 from ..functional import _attention_weights
@@ -59,8 +59,8 @@ class EspnetRelPositionAttention(EspnetAttention):
 
     def _shifts_by_distance(self) -> bool:
         """The legacy class wraps its rows around."""
-        shift = vars(self).get("rel_shift") or type(self).rel_shift  # type: ignore[attr-defined]
-        return shift.__qualname__ == "RelPositionMultiHeadedAttention.rel_shift" and not self.zero_triu
+        cls = _espnet_class(self)
+        return not (cls.__name__.startswith("Legacy") or is_overridden(self, cls, "rel_shift") or self.zero_triu)
 
 
 _MIXINS = {

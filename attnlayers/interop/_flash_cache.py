@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import describe
+from ..cache._writes import write
 from ..layers import RotaryEmbedding
 from ..masks._indices import check_range
 
@@ -34,5 +35,4 @@ def append(caches: list[Tensor], new: list[Tensor], table: Tensor, positions: Te
     check_range("cache_seqlens, with the new tokens,", (positions + 1).flatten(), table.shape[1] * page_size)
     places = table.long().gather(1, positions // page_size)
     check_range("the pages or rows that take the new tokens", places.flatten(), pages - 1)
-    for cache, tensor in zip(caches, new, strict=True):
-        cache[places, :, positions % page_size] = tensor.transpose(1, 2)
+    write(tuple(caches), (new[0], new[1]), places, positions % page_size)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._checks import is_overridden
 from .._tracing import unflattened
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
@@ -41,7 +42,7 @@ class SpeechBrainAttention(Converted, Switchable):
         if self.vbias is not None:
             value = value + self.value_bias_weight.to(value.dtype).view(self.num_heads, 1, -1)
         (batch, heads, q_len, _), k_len = query.shape, key.shape[2]
-        is_own_shift = "rel_shift" not in vars(self) and type(self).rel_shift.__qualname__ == "RelPosMHAXL.rel_shift"  # type: ignore[attr-defined]
+        is_own_shift = not is_overridden(self, _stock_class(self), "rel_shift")
         query, bias = content_and_positions(self, query, k_len, pos_embs, self.scale, is_by_distance=is_own_shift)
         mask, added = translate_masks(
             None if key_padding_mask is None else key_padding_mask.reshape(batch, k_len),
@@ -69,16 +70,18 @@ class SpeechBrainAttention(Converted, Switchable):
         return [each.transpose(1, 2) for each in heads]
 
 
+def _stock_class(module: nn.Module) -> Any:
+    return library_class(module, "speechbrain", "RelPosMHAXL")
+
+
 class SpeechBrain(Family):
     is_strict = False
 
     def recognises(self, module: nn.Module) -> bool:
-        return library_class(module, "speechbrain", "RelPosMHAXL") is not None
+        return _stock_class(module) is not None
 
     def refusals(self, module: Any) -> list[str]:
-        cls = library_class(module, "speechbrain", "RelPosMHAXL")
-        assert cls is not None
-        reasons = overrides(module, cls, "forward")
+        reasons = overrides(module, _stock_class(module), "forward")
         if module.vdim != module.embed_dim:
             reasons.append("SpeechBrain itself cannot run a vdim other than embed_dim")
         if not isinstance(module.dropout_att, nn.Dropout) or module.dropout_att.p >= 1:

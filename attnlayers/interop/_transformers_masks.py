@@ -1,5 +1,6 @@
 """Our entry in transformers' mask interface: a mask that is lowered once per forward pass."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ..backends import UnsupportedError
 from ..masks._cropped import Lowered
 from ..masks._lowered import Extent, LoweredMask, Span
 from ..masks._modes import Handover, outside_inference_mode
+from ._deferred import call_on_tensors
 from ._transformers_arguments import INTERFACE
 from ._transformers_lowering import Request, lower, lower_late, read
 from ._transformers_positions import is_packed_later, positions_for
@@ -96,7 +98,7 @@ class ModelMask:
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_as_tensors(args), **{name: _as_tensors(value) for name, value in (kwargs or {}).items()})
+        return call_on_tensors(func, args, kwargs, ModelMask)
 
 
 def _moved(mask: LoweredMask, device: torch.device) -> LoweredMask:
@@ -105,12 +107,6 @@ def _moved(mask: LoweredMask, device: torch.device) -> LoweredMask:
 
     keys, queries, rows = [Span(there(span.start), there(span.end)) for span in (mask.keys, mask.queries, mask.rows)]
     return LoweredMask(mask.min_diagonal, mask.max_diagonal, keys, queries, rows, None, there(mask.dense))
-
-
-def _as_tensors(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_as_tensors(part) for part in value)
-    return value.as_tensor() if isinstance(value, ModelMask) else value
 
 
 def _on_the_tensor(name: str) -> Callable:
@@ -175,9 +171,14 @@ def build_bool_mask(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any)
     return build_mask(*args, **{**kwargs, "dtype": torch.bool if default == "sdpa" else dtype or torch.float32})
 
 
-@constant_when_compiled
+@constant_when_compiled  # which keeps the compiler out of the cache
 def _default_implementation(home: str) -> str | None:
     """Of the models in that module; None if they would not call ours."""
+    return _read_default_implementation(home)
+
+
+@functools.cache
+def _read_default_implementation(home: str) -> str | None:
     members = vars(sys.modules[home]) if home in sys.modules else {}
     models = [member for member in members.values() if hasattr(member, "_supports_sdpa") and member.__module__ == home]
     if models and INTERFACE not in members:

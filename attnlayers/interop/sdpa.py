@@ -88,11 +88,11 @@ def _with_dims(tensor: Tensor, dims: int) -> Tensor:
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """To the same samples, with key and value heads that `attention` takes."""
-    shapes = f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
     counts = query.shape[-3], key.shape[-3], value.shape[-3]
     heads = counts[0] if enable_gqa else max(counts)
     if any(count != heads and (heads % max(count, 1) if enable_gqa else count != 1) for count in counts):
         need = "divide the query's" if enable_gqa else "be equal or 1, unless enable_gqa=True"
+        shapes = f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
         raise ValueError(f"the numbers of heads must {need}; got shapes {shapes}")
     if counts[1] != counts[2]:
         key, value = key.repeat_interleave(heads // counts[1], -3), value.repeat_interleave(heads // counts[2], -3)

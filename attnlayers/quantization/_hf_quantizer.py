@@ -1,7 +1,6 @@
 """`quantize_int8` as a method of transformers' `from_pretrained`. Importing this module registers it."""
 
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checks import checked_skip, describe, flag
 from ._linear import Int8Linear, Outliers, checked_outliers, checked_threshold
-from ._model import choose, replace, warn_of_float_weights
-from ._weights import checked_entries, is_linear, own_format
+from ._model import choose, linear_places, replace, warn_of_float_weights, warn_of_obstacles
+from ._weights import checked_entries, own_format
 
 # Our name in a transformers config. It is the module to import, since transformers quotes it if it does not know it.
 METHOD = "attnlayers.interop.transformers"
@@ -58,7 +57,7 @@ class Int8Quantizer(HfQuantizer):
         scaled = _layers_of(model, [key.removesuffix("_scale") for key in keys if key.endswith(".weight_scale")])
         self.pre_quantized = self.pre_quantized or bool(scaled)
         if self.pre_quantized:
-            chosen = [names for names in _places(model) if not scaled.isdisjoint(names)]
+            chosen = [names for names in linear_places(model).values() if not scaled.isdisjoint(names)]
         else:
             chosen = _chosen(model, settings, _layers_of(model, keys))
             if not chosen:
@@ -141,23 +140,16 @@ def _layers_of(model: Any, keys: list[str]) -> set[str]:
     return {name.removesuffix(".weight") for name in found if name.endswith(".weight")}
 
 
-def _places(model: nn.Module) -> Iterator[list[str]]:
-    places: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if is_linear(module):
-            places.setdefault(module, []).append(name)
-    return iter(places.values())
-
-
 def _chosen(model: Any, settings: Any, loaded: set[str]) -> list[list[str]]:
     """A new head must learn, and transformers ties weights only after it has loaded them."""
     if not settings.skip_tied and model.all_tied_weights_keys:
         raise ValueError("skip_tied=False needs the float model, since tied weights load once; use quantize_int8")
     tied = {key.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for key in pair}
-    staying = [names[0] for names in _places(model) if loaded.isdisjoint(names) or not tied.isdisjoint(names)]
+    staying = [
+        names[0] for names in linear_places(model).values() if loaded.isdisjoint(names) or not tied.isdisjoint(names)
+    ]
     delicate = *(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())
     skip = [*checked_skip(model, settings.skip), *delicate]
-    chosen, warning = choose(model, skip, skip_tied=True, staying=staying)
-    if warning:
-        warnings.warn(warning, stacklevel=1)
+    chosen, obstacles = choose(model, skip, skip_tied=True, staying=staying)
+    warn_of_obstacles(obstacles)
     return chosen

@@ -49,15 +49,26 @@ def warn_of_float_weights(model: nn.Module, skip: list[str], chosen: Iterable[_N
         )
 
 
+def linear_places(model: nn.Module) -> dict[int, _Names]:
+    """By the id of each float linear layer."""
+    places: dict[int, _Names] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if is_linear(module):
+            places[id(module)].append(name)
+    return places
+
+
+def warn_of_obstacles(listed: str) -> None:
+    if listed:
+        warnings.warn(f"These layers stay in float; name them in skip to silence this:{listed}", stacklevel=3)
+
+
 def choose(
     model: nn.Module, skip: list[str], skip_tied: bool, staying: Container[str] = ()
 ) -> tuple[list[_Names], str]:
-    """The layers to quantise, and a warning about any that cannot be."""
-    places: dict[int, _Names] = defaultdict(list)
+    """The layers to quantise, and a list in words of any that cannot be."""
     trained = {id(inner) for module in model.modules() if is_adapter(module) for inner in trained_modules(module)}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if is_linear(module) and id(module) not in trained:
-            places[id(module)].append(name)
+    places = {key: names for key, names in linear_places(model).items() if key not in trained}
     readers, obstacles = weight_readers(model), defaultdict(list)
     for key, names in list(places.items()):
         reason = why_not_plain(model.get_submodule(names[0]))
@@ -73,8 +84,7 @@ def choose(
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     }
     chosen = [names for names in places.values() if _memory(model.get_parameter(f"{names[0]}.weight")) not in in_use]
-    warning = f"These layers stay in float; name them in skip to silence this:{_listed(obstacles)}"
-    return chosen, warning if obstacles else ""
+    return chosen, _listed(obstacles)
 
 
 def _memory(tensor: Tensor) -> Hashable:

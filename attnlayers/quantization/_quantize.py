@@ -1,6 +1,5 @@
 """Quantising the linear layers of a whole model."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ from torch import nn
 
 from .._checks import checked_skip, describe, flag
 from ._linear import Outliers, checked_outliers, checked_threshold
-from ._model import choose, holds_int8, replace, warn_of_float_weights
+from ._model import choose, holds_int8, replace, warn_of_float_weights, warn_of_obstacles
 from ._weights import is_linear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,14 +38,13 @@ def quantize_int8(
         raise TypeError("a single layer cannot be replaced in place; write layer = Int8Linear.from_float(layer)")
     options = {"threshold": checked_threshold(threshold), "outliers": checked_outliers(outliers)}
     skip = checked_skip(model, skip)
-    chosen, warning = choose(model, skip, flag("skip_tied", skip_tied))
+    chosen, obstacles = choose(model, skip, flag("skip_tied", skip_tied))
     if not chosen and not holds_int8(model):
         raise ValueError(
             f"this {type(model).__name__} holds no linear layer to quantise, other than skipped or tied ones"
-            + (f" and these:{warning.partition(':')[2]}" if warning else "")
+            + (f" and these:{obstacles}" if obstacles else "")
         )
-    if warning:
-        warnings.warn(warning, stacklevel=2)
+    warn_of_obstacles(obstacles)
     warn_of_float_weights(model, skip, chosen)
     replace(model, chosen, options)
     _mark_configs(model, options)
