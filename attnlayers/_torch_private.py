@@ -148,9 +148,9 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def int8_product(left: Tensor, right: Tensor) -> Tensor:
+def int8_product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     """In int32. The public `matmul` sums int8 in int8."""
-    return torch._int_mm(left, right)
+    return torch._int_mm(left, right, out=out)
 
 
 def relu_of_product(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -244,10 +244,14 @@ def explain(
     lowered = lowered_bias(bias, call, mask)
     native = in_place or natively(backend, call, lowered)
     call, rewrite = first_plain_call(call, lowered, mask)
-    reasons, name, plan = _registry.reasons_against(call), None, None
+    reasons, name, plan = (
+        _registry.reasons_against(call, _registry.check_backend_name(backend) in _registry.LOSSY),
+        None,
+        None,
+    )
     if native is not None:
         (name, plan, call), rewrite = native, ""
-    elif _registry.check_backend_name(backend) == "auto" or not reasons[backend]:
+    elif backend == "auto" or not reasons[backend]:
         name, plan = _registry.choose(backend, call)
     passed_over = f"it could run the call, but backend={backend!r} was named"
     if backend == "auto":

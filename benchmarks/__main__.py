@@ -14,6 +14,7 @@ from attnlayers import available_backends
 
 from . import (
     eager,
+    eight_bits,
     encoders,
     first_call,
     generations,
@@ -61,6 +62,7 @@ def _sections(device: str, backend: str | None = None, brief: bool = False) -> d
         "long-speech": Section("cuda", long_speech.measure, long_speech.text),
         "first-call": Section("cuda", first_call.measure, first_call.text),
         "int8": Section("cuda", int8.measure, int8.text),
+        "eight-bits": Section("cuda", eight_bits.measure, eight_bits.text),
         "models": Section("cuda", models.measure, models.text),
         "encoders": Section("cuda", encoders.measure, encoders.text),
         "language-models": Section("cuda", language_models.measure, language_models.text),

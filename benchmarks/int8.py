@@ -29,7 +29,7 @@ _TOKENS = (1, 32, 512, 8192)
 CASES = [
     *(Case(8192, 28672, tokens, target=target) for tokens, target in zip(_TOKENS, (1.5, 1.5, 1.2, 1.4), strict=True)),
     *(Case(4096, 4096, tokens, target=1) for tokens in _TOKENS),
-    *(Case(8192, 28672, tokens, outlier_columns=round(0.4 * 8192)) for tokens in _TOKENS),
+    *(Case(8192, 28672, tokens, round(0.4 * 8192), target=0.8) for tokens in _TOKENS),
 ]
 
 

@@ -1,6 +1,7 @@
 """Runs the pretrained all-MiniLM-L6-v2 on attnlayers' encoder, and compares each backend with transformers.
 
-Needs the `transformers` extra. Exits with 1 if any sentence's embedding has a cosine under 0.9999.
+Needs the `transformers` extra. Exits with 1 if any sentence's embedding has a cosine under 0.9999, or under 0.999 with
+`cutlass_8bit`.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from transformers import AutoTokenizer, BertModel
 
 import attnlayers
 
-MIN_COSINE = 0.9999
+MIN_COSINE, MIN_LOSSY_COSINE = 0.9999, 0.999
 
 SENTENCES = [
     "Thanks!",
@@ -74,7 +75,7 @@ def mean_pool(tokens: Tensor, is_token: Tensor) -> Tensor:
 @torch.no_grad()
 def main() -> int:
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    available = attnlayers.available_backends(device)
+    available = attnlayers.available_backends(device, lossy=True)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")
     parser.add_argument("--backend", choices=[*available, "auto"], help="default: each one available here")
@@ -95,8 +96,9 @@ def main() -> int:
         encoder.backend = backend
         embeddings = mean_pool(encoder(x, mask=attnlayers.Padding(lengths, lengths)), batch.attention_mask)
         cosine = F.cosine_similarity(embeddings.double(), expected.double()).min().item()
-        is_close = cosine >= MIN_COSINE
-        print(f"{backend:<13} {cosine:.8f}" + ("" if is_close else f"  FAILED: under {MIN_COSINE}"))
+        least = MIN_LOSSY_COSINE if backend == "cutlass_8bit" else MIN_COSINE
+        is_close = cosine >= least
+        print(f"{backend:<13} {cosine:.8f}" + ("" if is_close else f"  FAILED: under {least}"))
         failed |= not is_close
     return int(failed)
 

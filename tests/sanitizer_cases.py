@@ -1,6 +1,7 @@
 """Ragged, empty and out-of-range calls of every kernel, to run under compute-sanitizer. See docs/development.md."""
 
 import itertools
+import sys
 from unittest import mock
 
 import torch
@@ -22,6 +23,7 @@ from attnlayers import (
     attention,
 )
 from attnlayers.kernels.cuda.attention import backward
+from attnlayers.kernels.cuda.int8 import launch as int8
 from attnlayers.kernels.cuda.norm.launch import norm_of_sum
 
 
@@ -81,8 +83,40 @@ def run_int8(dtype, tokens, width, features, outliers):
     assert layer((3 * torch.randn(tokens, width)).to("cuda", dtype)).isfinite().all()
 
 
-def main():
-    torch.manual_seed(0)
+def run_groups(tokens, ends):
+    x, weight = 3 * torch.randn(tokens, 272).half(), torch.randint(-127, 128, (len(ends), 72, 272), dtype=torch.int8)
+    int8.int8_linear(x.cuda(), weight.cuda(), torch.rand(len(ends), 72).cuda(), None, 6.0, False, on_gpu(ends))
+
+
+def run_8bit(batch, q_len, k_len, head_dim, mask):
+    query, key = torch.randn(batch, 2, q_len, head_dim), torch.randn(batch, 1, k_len, head_dim)
+    heads = (each.cuda().bfloat16() for each in (query, key, key))
+    assert attention(*heads, mask=mask, return_lse=True, backend="cutlass_8bit")[0].isfinite().all()
+
+
+def eight_bits():
+    for dtype, tokens in itertools.product((torch.float16, torch.float32), (0, 1, 13, 31, 67)):
+        run_int8(dtype, tokens, 272, 72, "token")
+        run_int8(dtype, tokens, 50, 7, "column")
+    run_int8(torch.float16, 1031, 272, 4040, "token")  # more tiles than multiprocessors
+    for tokens in (5, 301):
+        run_groups(tokens, [0, 3, 3, tokens - 1])
+        run_groups(tokens, [900, -7, 2, 1, 10**9])
+    weight = torch.ones(37, 48, dtype=torch.int8).cuda()[:, 16:]
+    assert int8.dequantized(weight, torch.ones(37, 1).cuda().expand_as(weight), torch.float16).all()
+    for head_dim in (60, 104):
+        lengths, counts = on_gpu([-5, 0, 1, 129, 10**12]), on_gpu([0, 3, 10**12])
+        run_8bit(1, 1, 1, head_dim, Causal())
+        run_8bit(5, 133, 261, head_dim, Padding(lengths, lengths.flip(0), "left") & Window(200, 9, lengths))
+        run_8bit(1, 133, 261, head_dim, Packed(on_gpu([3, 900, 70, -4]), on_gpu([0, 300, 10, 999])))
+        run_8bit(70, 133, 700, head_dim, Padding(torch.randint(700, (70,)).cuda()))
+        run_8bit(3, 133, 517, head_dim, (Window(20, 9) | Global(counts, counts.flip(0))) & Padding(counts, side="left"))
+        for rows, columns in ((50, 7), (64, 64)):
+            layout = torch.rand(2, 2, -(-133 // rows), -(-261 // columns)) < 0.5
+            run_8bit(2, 133, 261, head_dim, BlockSparse(layout.cuda(), (rows, columns)))
+
+
+def exact_kernels():
     families = [("cutlass", torch.bfloat16), ("cutlass_mma", torch.bfloat16), ("cutlass", torch.float32)]
     for family in families:
         for batch, q_len, k_len in ((0, 3, 3), (1, 0, 3), (1, 3, 0), (1, 1, 1), (2, 1, 1301), (2, 131, 67)):
@@ -131,16 +165,14 @@ def main():
         [{}, {"rolling": True}, {"num_pages": 9, "page_size": 16}], [None, torch.int8]
     ):
         run_cache(**options, dtype=dtype)
-    for dtype, tokens in itertools.product((torch.float16, torch.float32), (0, 1, 13, 31, 67)):
-        run_int8(dtype, tokens, 272, 72, "token")
-        run_int8(dtype, tokens, 50, 7, "column")
-    run_int8(torch.float16, 1031, 272, 4040, "token")  # more tiles than multiprocessors
     for tokens, width in ((1, 8), (7, 264), (130, 2048)):
         x, branch, weight = (torch.randn(shape).half().cuda() for shape in ((tokens, width), (tokens, width), width))
         assert norm_of_sum(x, branch, weight, weight.clone() if tokens > 1 else None, 1e-5) is not None
-    torch.cuda.synchronize()
-    print("all cases ran")
 
 
 if __name__ == "__main__":
-    main()
+    torch.manual_seed(0)
+    for part in sys.argv[1:] or ["exact_kernels", "eight_bits"]:
+        globals()[part]()
+    torch.cuda.synchronize()
+    print("all cases ran")

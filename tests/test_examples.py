@@ -56,6 +56,7 @@ def run_minilm(transformers, tmp_path, capsys):
 
 def test_minilm_agrees_with_transformers(run_minilm):
     status, cosines = run_minilm()
+    assert cosines.pop("cutlass_8bit", 1) > 0.999
     assert status == 0 and list(cosines) == BACKENDS and min(cosines.values()) >= 0.9999
 
 

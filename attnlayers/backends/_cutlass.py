@@ -108,10 +108,8 @@ class _CutlassPlan(KernelPlan):
         return None if is_cast else SizedPlan(self, operands, call.return_lse, call.requires_grad)
 
     def refusals(self, call: AttentionCall) -> list[str]:
-        batch, heads, q_len, _ = call.query.shape
-        lengths = q_len + call.key.shape[2]
-        if lengths > MAX_LENGTH or batch * heads * (lengths + 1024) > 16 * MAX_LENGTH:
-            return ["size: Tq + Tk must stay below 2^30, and batch × heads × (Tq + Tk + 1024) below 2^34"]
+        if reasons := size_refusals(call):
+            return reasons
         if (term := call._term) is not None:
             if term.table.shape[1] > MAX_LENGTH or (term.table.dtype == torch.float64):
                 return ["bias: a position term's table must have under 2^30 entries of at most 32 bits"]
@@ -127,6 +125,14 @@ class _CutlassPlan(KernelPlan):
 
     def kernel(self, call: AttentionCall) -> str:
         return passes.describe(self._family, self.operands(call), call.requires_grad)
+
+
+def size_refusals(call: AttentionCall) -> list[str]:
+    batch, heads, q_len, _ = call.query.shape
+    lengths = q_len + call.key.shape[2]
+    if lengths > MAX_LENGTH or batch * heads * (lengths + 1024) > 16 * MAX_LENGTH:
+        return ["size: Tq + Tk must stay below 2^30, and batch × heads × (Tq + Tk + 1024) below 2^34"]
+    return []
 
 
 def _reasons_to_gather(call: AttentionCall, stored: Stored) -> list[str]:

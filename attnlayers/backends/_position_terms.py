@@ -14,7 +14,7 @@ from ._base import AttentionCall
 from ._dense_terms import attend_whole, with_dense_bias
 from ._plans import Outputs, Plan, plan_for
 from ._redraw import may_redraw
-from ._registry import BACKENDS, check_backend_name
+from ._registry import check_backend_name, planner_named
 from ._row_block_operators import attend_in_blocks
 from ._row_blocks import RowBlocks
 from ._spec import spec_of
@@ -42,7 +42,7 @@ def natively(backend: str, call: AttentionCall, bias: LoweredBias) -> tuple[str,
             return None  # torch's SDPA is quicker
         backend = "cutlass" if call.query.is_cuda else "block_sparse"
     call = call._with(bias=bias.plane, _term=bias.terms[0])
-    plan = plan_for(BACKENDS[backend], spec_of(call), call)
+    plan = plan_for(planner_named(backend), spec_of(call), call)
     return None if isinstance(plan, list) else (backend, plan, call)
 
 

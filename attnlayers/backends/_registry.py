@@ -2,12 +2,13 @@
 
 import torch
 
-from .._checks import describe
+from .._checks import describe, flag
 from .._tracing import wants_standard_operators
 from ._auto import choose_automatically
 from ._base import AttentionCall, Backend, UnsupportedError
 from ._block_sparse import BLOCK_SPARSE
 from ._cutlass import CUTLASS, CUTLASS_MMA
+from ._cutlass_8bit import CUTLASS_8BIT
 from ._naive import NAIVE
 from ._plans import Plan, Planner, plan_for
 from ._registered import Registered
@@ -21,6 +22,8 @@ BACKENDS: dict[str, Planner] = {
     "cutlass_mma": CUTLASS_MMA,
     "block_sparse": BLOCK_SPARSE,
 }
+# These keep an error bound of their own, and are listed only on request. A user's backend of the same name comes first.
+LOSSY: dict[str, Planner] = {"cutlass_8bit": CUTLASS_8BIT}
 _STANDARD = StandardSdpa(allow_cudnn=True)
 
 
@@ -35,23 +38,34 @@ def register_backend(name: str, backend: Backend) -> None:
     BACKENDS[name] = Registered(backend)
 
 
-def available_backends(device: torch.device | str | None = None) -> list[str]:
-    """The backends that run on `device` (default: torch's default device). Each may still refuse a given call."""
+def planner_named(name: str) -> Planner:
+    return BACKENDS[name] if name in BACKENDS else LOSSY[name]
+
+
+def listed(lossy: bool) -> dict[str, Planner]:
+    return {name: planner_named(name) for name in (*BACKENDS, *(LOSSY if flag("lossy", lossy) else ()))}
+
+
+def available_backends(device: torch.device | str | None = None, *, lossy: bool = False) -> list[str]:
+    """The backends that run on `device` (default: torch's default device). Each may still refuse a given call.
+
+    `lossy` adds those that give up accuracy for speed.
+    """
     device = torch.get_default_device() if device is None else torch.device(device)
-    return [name for name, backend in BACKENDS.items() if not backend.unavailable(device)]
+    return [name for name, backend in listed(lossy).items() if not backend.unavailable(device)]
 
 
 def check_backend_name(name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"backend must be a str, got {describe(name)}")
-    if name != "auto" and name not in BACKENDS:
-        raise ValueError(f"backend must be one of {['auto', *BACKENDS]}, got {name!r}")
+    if name != "auto" and name not in BACKENDS and name not in LOSSY:
+        raise ValueError(f"backend must be one of {['auto', *listed(True)]}, got {name!r}")
     return name
 
 
-def reasons_against(call: AttentionCall) -> dict[str, list[str]]:
+def reasons_against(call: AttentionCall, lossy: bool = False) -> dict[str, list[str]]:
     """For each backend, every reason why it cannot run the call."""
-    plans = {name: plan_for(planner, spec_of(call), call) for name, planner in BACKENDS.items()}
+    plans = {name: plan_for(planner, spec_of(call), call) for name, planner in listed(lossy).items()}
     return {name: list(plan) if isinstance(plan, list) else [] for name, plan in plans.items()}
 
 
@@ -62,8 +76,8 @@ def choose(name: str, call: AttentionCall) -> tuple[str, Plan]:
         return ("naive", NAIVE) if name == "naive" or isinstance(plan, list) else ("sdpa", plan)
     if check_backend_name(name) == "auto":
         return choose_automatically(spec_of(call), call)
-    if isinstance(plan := plan_for(BACKENDS[name], spec_of(call), call), list):
+    if isinstance(plan := plan_for(planner_named(name), spec_of(call), call), list):
         able = [other for other, reasons in reasons_against(call).items() if not reasons]
-        listed = "".join(f"\n  - {reason}" for reason in plan)
-        raise UnsupportedError(f"backend {name!r} cannot run this call:{listed}\nUse backend='auto', or one of {able}.")
+        lines = "".join(f"\n  - {reason}" for reason in plan)
+        raise UnsupportedError(f"backend {name!r} cannot run this call:{lines}\nUse backend='auto', or one of {able}.")
     return name, plan

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 
 from .. import __version__
-from ..backends._registry import BACKENDS
+from ..backends._registry import listed
 from ..kernels.ascend.toolchain import device_problems
-from . import _selfcheck
+from . import _int8_check, _selfcheck
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _HALVES = ["float16", "bfloat16"]
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list versions, devices and backends").set_defaults(run=_info)
 
-    check = commands.add_parser("check", help="test every available backend against a float64 formula")
+    check = commands.add_parser("check", help="test every available backend and Int8Linear against a float64 formula")
     check.add_argument("--device", type=_device, help="such as cpu, cuda:1 or npu (default: the accelerator, if any)")
     check.set_defaults(run=_check)
 
@@ -49,9 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     option("--union", action="store_true", help="for calls with Global, or with | between masks by position")
     option("--term", choices=["alibi", "distance", "gated-distance", "relative-keys"], help="for that position term")
     option("--backward", action="store_true", help="also compile the backward pass")
-    option("--int8", action="store_true", help="also compile Int8Linear's kernels")
+    option("--int8", action="store_true", help="also compile the kernels of Int8Linear and of int8 experts")
     option("--pages", action="store_true", help="also for page_table=, a paged or rolling KVCache, and select")
     option("--int8-cache", action="store_true", help="also for decoding from an int8 KVCache")
+    option("--lossy", action="store_true", help="also for backend='cutlass_8bit'")
     option("--arch", type=int, help="compute capability, such as 80 (default: this machine's GPU, else 90)")
     option("--jobs", type=int, metavar="N", help="how many kernels to compile at once")
     precompile.set_defaults(run=_precompile)
@@ -90,10 +91,10 @@ def _info(arguments: argparse.Namespace) -> int:
     devices = [torch.device("cpu")]
     if accelerator := _accelerator():
         devices += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-    width = max(map(len, BACKENDS))
+    width = max(map(len, listed(lossy=True)))
     for device in devices:
         print(f"\n{_describe_device(device)}")
-        for name, backend in BACKENDS.items():
+        for name, backend in listed(lossy=True).items():
             reasons = backend.unavailable(device)
             print(f"  {name:<{width}}  " + (f"unavailable: {'; '.join(reasons)}" if reasons else "available"))
     return 0
@@ -103,7 +104,7 @@ def _check(arguments: argparse.Namespace) -> int:
     device = arguments.device or _accelerator() or torch.device("cpu")
     print(f"Error against float64 on {_describe_device(device)}")
     names = []
-    for name, backend in BACKENDS.items():
+    for name, backend in listed(lossy=True).items():
         if reasons := backend.unavailable(device):
             print(f"{name} is unavailable: {'; '.join(reasons)}")
         else:
@@ -112,16 +113,23 @@ def _check(arguments: argparse.Namespace) -> int:
     print("\n" + _table_line("case", "dtype", "pass", names))
     counts: Counter[str] = Counter()
     notes: dict[str, None] = {}  # an ordered set
-    for case, dtype, backward in _selfcheck.trials():
-        outcomes = _selfcheck.run_trial(case, dtype, backward, names, device)
-        labels = (case.name, str(dtype).removeprefix("torch."), "backward" if backward else "forward")
-        print(_table_line(*labels, [_cell(outcome) for outcome in outcomes]), flush=True)
-        for name, outcome in zip(names, outcomes, strict=True):
+
+    def report(case: str, dtype: torch.dtype, direction: str, outcomes: dict[str, _selfcheck.Outcome]) -> None:
+        labels = (case, str(dtype).removeprefix("torch."), direction)
+        print(_table_line(*labels, [_cell(outcome) for outcome in outcomes.values()]), flush=True)
+        for name, outcome in outcomes.items():
             counts[outcome.status] += 1
             if outcome.status == "refused":
                 notes.update({f"{name} refused: {reason}": None for reason in outcome.details})
             elif outcome.status == "failed":
                 notes[f"{name} FAILED ({', '.join(labels)}): {'; '.join(outcome.details)}"] = None
+
+    for case, dtype, backward in _selfcheck.trials():
+        outcomes = _selfcheck.run_trial(case, dtype, backward, names, device)
+        report(case.name, dtype, "backward" if backward else "forward", dict(zip(names, outcomes, strict=True)))
+    print("\n" + _table_line("case", "dtype", "pass", ["Int8Linear"]))
+    for name, dtype, outcome in _int8_check.trials(device):
+        report(name, dtype, "both", {"Int8Linear": outcome})
     print("", *notes, f"{counts['passed']} passed, {counts['refused']} refused, {counts['failed']} failed", sep="\n")
     return 1 if counts["failed"] else 0
 
@@ -159,6 +167,7 @@ def _precompile(arguments: argparse.Namespace) -> int:
             int8=arguments.int8,
             pages=arguments.pages,
             int8_cache=arguments.int8_cache,
+            lossy=arguments.lossy,
             jobs=arguments.jobs,
         ):
             print(line, flush=True)

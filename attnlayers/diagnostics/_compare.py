@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import UnsupportedError
-from ..backends._registry import BACKENDS
+from ..backends._registry import listed, planner_named
 from ..cache import KVCache
 from ..layers._switch import attention_layers, set_backend
 from ._copies import copied
@@ -63,16 +63,17 @@ def _cells(row: ComparisonRow) -> str:
     return f"{error:>8}  {time:>10}  {memory:>17}"
 
 
-def compare_backends(module: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
+def compare_backends(module: nn.Module, /, *args: Any, lossy: bool = False, **kwargs: Any) -> Comparison:
     """Measures the error, time and peak memory of `module(*args, **kwargs)` under every backend, then under "auto".
 
     The calls run in eval mode without gradients, on deep copies, so the module, its inputs and torch's random state
-    stay as they were. An accelerator's peak memory statistics are reset.
+    stay as they were. An accelerator's peak memory statistics are reset. `lossy` adds the backends that give up
+    accuracy for speed.
     """
     attention_layers(module)  # raises if there are none
-    call = (module, args, kwargs)
+    call, names = (module, args, kwargs), [*listed(lossy), "auto"]
     exact, note = _reference(call)
-    return Comparison(rows=tuple(_row(call, name, exact) for name in [*BACKENDS, "auto"]), note=note)
+    return Comparison(rows=tuple(_row(call, name, exact) for name in names), note=note)
 
 
 class _Trial:
@@ -119,7 +120,7 @@ def _row(call: _Call, backend: str, exact: list[Tensor]) -> ComparisonRow:
     try:
         trial = _Trial(call, backend)
         for device in trial.accelerators or [torch.device("cpu")]:
-            if backend != "auto" and (reasons := BACKENDS[backend].unavailable(device)):
+            if backend != "auto" and (reasons := planner_named(backend).unavailable(device)):
                 return ComparisonRow(backend=backend, reason=f"unavailable: {'; '.join(reasons)}")
         with trial.forked_rng():
             error = _worst_error(list(float_tensors(trial.run())), exact)

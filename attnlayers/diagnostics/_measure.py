@@ -45,6 +45,12 @@ def relative_error(got: Tensor, exact: Tensor) -> float:
     return (gap.max() / size.max().clamp(min=1)).item()
 
 
+def l2_error(got: Tensor, exact: Tensor) -> float:
+    """|got - exact| / |exact| over all elements, for results that were rounded to 8 bits on the way."""
+    error = ((widened(got.detach().to(exact.device)) - exact).norm() / exact.norm()).item()
+    return error if error < torch.inf else torch.inf
+
+
 def median_seconds(
     run: Callable[[], Any], accelerators: Sequence[torch.device], prepare: Callable[[], None] = lambda: None
 ) -> float:

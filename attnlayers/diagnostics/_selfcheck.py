@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from ..backends import UnsupportedError
+from ..backends._registry import BACKENDS
 from ..biases import ALiBi, DistanceBias, RelativeKeys
 from ..biases._base import Bias
 from ..functional import attention
 from ..masks import BlockSparse, Causal, Chunked, Global, Mask, Packed, Padding, Window
 from ._compare import refusal_reasons
-from ._measure import relative_error
+from ._measure import l2_error, relative_error
 
 _HEADS = 4
 _LENGTH = 203  # more than one tile, and a multiple of none
 _ENTRIES = 301  # of a position term's table, so that the furthest keys lie beyond it
 _FLOAT32_BOUND = 1e-5
+_LOSSY_BOUND = 0.05  # of the output's `l2_error`, and of the LSE's usual one
 _NAIVE_BOUND_IN_EPS = 16  # the others' 16-bit bounds come from naive's error, so that needs a bound too
 
 
@@ -149,6 +151,15 @@ class Outcome(NamedTuple):
     error: float = math.nan
     details: Sequence[str] = ()
 
+    @staticmethod
+    def of(errors: dict[str, float], bounds: dict[str, float]) -> "Outcome":
+        excesses = [
+            f"{name} has error {error:.1e}, above {bounds[name]:.1e}"
+            for name, error in errors.items()
+            if error > bounds[name]
+        ]
+        return Outcome("failed" if excesses else "passed", max(errors.values()), excesses)
+
 
 def trials() -> Iterator[tuple[Case, torch.dtype, bool]]:
     """Each case and dtype, without and with a backward pass."""
@@ -174,6 +185,9 @@ def run_trial(
             on_device = {name: tensor.to(device) for name, tensor in inputs.items()}
             got = _results(partial(_attend, case, visible, backend), on_device, backward)
             errors[backend] = {name: relative_error(got[name], exact[name]) for name in exact}
+            if backend not in BACKENDS:
+                lossy = errors.pop(backend) | {"out": l2_error(got["out"], exact["out"])}
+                outcomes[backend] = Outcome.of(lossy, dict.fromkeys(lossy, _LOSSY_BOUND))
         except UnsupportedError as refusal:
             outcomes[backend] = Outcome("refused", details=refusal_reasons(refusal))
         except Exception as crash:  # the other backends still deserve their verdict
@@ -185,17 +199,12 @@ def run_trial(
 
 def _judge(errors: dict[str, float], naive_errors: dict[str, float] | None, dtype: torch.dtype) -> Outcome:
     eps = torch.finfo(dtype).eps
-    excesses = []
-    for name, error in errors.items():
-        if dtype == torch.float32:
-            bound = _FLOAT32_BOUND
-        elif naive_errors is None:
-            bound = _NAIVE_BOUND_IN_EPS * eps
-        else:
-            bound = 2 * min(naive_errors[name], _NAIVE_BOUND_IN_EPS * eps) + 2 * eps
-        if error > bound:
-            excesses.append(f"{name} has error {error:.1e}, above {bound:.1e}")
-    return Outcome("failed" if excesses else "passed", max(errors.values()), excesses)
+    if dtype == torch.float32 or naive_errors is None:
+        bound = _FLOAT32_BOUND if dtype == torch.float32 else _NAIVE_BOUND_IN_EPS * eps
+        return Outcome.of(errors, dict.fromkeys(errors, bound))
+    return Outcome.of(
+        errors, {name: 2 * min(naive_errors[name], _NAIVE_BOUND_IN_EPS * eps) + 2 * eps for name in errors}
+    )
 
 
 def _inputs(case: Case, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,6 +1,8 @@
 """`quantize_int8` as a method of transformers' `from_pretrained`. Importing this module registers it."""
 
+import re
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,8 +14,17 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checks import checked_skip, describe, flag
-from ._linear import Int8Linear, Outliers, checked_outliers, checked_threshold
-from ._model import choose, linear_places, replace, warn_of_float_weights, warn_of_obstacles
+from ._experts import Int8Experts
+from ._model import (
+    candidate_places,
+    choose,
+    replace,
+    scale_name,
+    warn_of_float_weights,
+    warn_of_obstacles,
+    weight_names,
+)
+from ._module import Int8Module, Outliers, checked_outliers, checked_threshold
 from ._weights import checked_entries, own_format
 
 # Our name in a transformers config. It is the module to import, since transformers quotes it if it does not know it.
@@ -54,22 +65,32 @@ class Int8Quantizer(HfQuantizer):
         if not checkpoint_files:
             raise ValueError("an int8 model loads from files; for a state_dict, use quantize_int8 and load_state_dict")
         settings, keys = self.quantization_config, _keys_in(checkpoint_files)
-        scaled = _layers_of(model, [key.removesuffix("_scale") for key in keys if key.endswith(".weight_scale")])
+        scaled = _layers_of(
+            model,
+            [
+                re.sub(r"\.weight_scale$", ".weight", key)
+                for key in keys
+                if key.endswith((".weight_scale", ".down_scale"))
+            ],
+        )
         self.pre_quantized = self.pre_quantized or bool(scaled)
         if self.pre_quantized:
-            chosen = [names for names in linear_places(model).values() if not scaled.isdisjoint(names)]
+            chosen = [names for names in candidate_places(model).values() if not scaled.isdisjoint(names)]
         else:
             chosen = _chosen(model, settings, _layers_of(model, keys))
             if not chosen:
                 raise ValueError(f"this {type(model).__name__} loads no linear layer to quantise")
-        dtypes = [model.get_submodule(names[0]).weight.dtype for names in chosen]
+        paths = [f"{names[0]}.{name}" for names in chosen for name in weight_names(model.get_submodule(names[0]))]
+        floats = {path: model.get_parameter(path) for path in paths}
         replace(model, chosen, {"threshold": settings.threshold, "outliers": settings.outliers})
-        for names, dtype in zip(chosen, dtypes, strict=True):
-            layer = model.get_submodule(names[0])
-            if not self.pre_quantized:  # transformers 5.17 casts what it reads to the dtype that it finds here
-                layer.weight = nn.Parameter(layer.weight.to(dtype), requires_grad=False)
-            layer.weight._is_hf_initialized = True  # else it would draw values for a weight that it offloads
-        if not self.pre_quantized:
+        for path, weight in floats.items():
+            if not self.pre_quantized:  # transformers converts what it reads to the dtype and shape that it finds here
+                _set_weight(model, path, weight)
+            model.get_parameter(path)._is_hf_initialized = True  # else it would draw values for one that it offloads
+        if self.pre_quantized:
+            # transformers splits a fused projection's scales by the shapes that this gives, and they are buffers.
+            model.get_parameter = lambda key: attrgetter(key)(model)
+        else:
             warn_of_float_weights(model, settings.skip)
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
@@ -80,8 +101,7 @@ class Int8Quantizer(HfQuantizer):
             )
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        path, _dot, name = param_name.rpartition(".")
-        return not self.pre_quantized and name == "weight" and isinstance(model.get_submodule(path), Int8Linear)
+        return not self.pre_quantized and _is_weight(model, param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
@@ -90,10 +110,11 @@ class Int8Quantizer(HfQuantizer):
         return _Quantize()
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for layer in model.modules():
+        vars(model).pop("get_parameter", None)
+        for path, weight in list(model.named_parameters()):
             # transformers 5.17 casts even integers in the modules that it keeps in float32.
-            if self.pre_quantized and isinstance(layer, Int8Linear) and layer.weight.is_floating_point():
-                layer.weight = nn.Parameter(layer.weight.detach().to(torch.int8), requires_grad=False)
+            if self.pre_quantized and weight.is_floating_point() and _is_weight(model, path):
+                _set_weight(model, path, weight.to(torch.int8))
         return model
 
     def is_serializable(self) -> bool:
@@ -112,16 +133,30 @@ class _Quantize(ConversionOps):
     def convert(self, input_dict: dict[str, Any], *_: Any, model: Any = None, **__: Any) -> dict[str, Any]:  # type: ignore[override]
         entries = {}
         for key, value in input_dict.items():
-            weight, prefix = value[0] if isinstance(value, list) else value, key.removesuffix("weight")
-            if not isinstance(layer := model.get_submodule(key.rpartition(".")[0]), Int8Linear) or prefix == key:
+            weight, (path, _dot, name) = value[0] if isinstance(value, list) else value, key.rpartition(".")
+            if not _is_weight(model, key):
                 entries[key] = weight
                 continue
             try:
-                found = own_format(checked_entries(layer, {key: weight}, prefix, assigns=True))
+                if isinstance(layer := model.get_submodule(path), Int8Experts):
+                    values, scale = layer.own_format(name, layer.checked_entries({name: weight}, "")[name])
+                else:
+                    values, scale = own_format(checked_entries(layer, {name: weight}, "", assigns=True)).values()
             except ValueError as error:
-                raise ValueError(f"{prefix[:-1]} cannot be quantised: {error}") from None
-            entries |= {prefix + name: tensor for name, tensor in found.items()}
+                raise ValueError(f"{path} cannot be quantised: {error}") from None
+            entries |= {key: values, f"{path}.{scale_name(name)}": scale}
         return entries
+
+
+def _is_weight(model: Any, key: str) -> bool:
+    """Whether this key is that of an int8 weight."""
+    path, _, name = key.rpartition(".")
+    return isinstance(layer := model.get_submodule(path), Int8Module) and name in weight_names(layer)
+
+
+def _set_weight(model: Any, key: str, weight: Tensor) -> None:
+    path, _, name = key.rpartition(".")
+    setattr(model.get_submodule(path), name, nn.Parameter(weight.detach(), requires_grad=False))
 
 
 def _keys_in(files: list[str]) -> list[str]:
@@ -136,8 +171,12 @@ def _layers_of(model: Any, keys: list[str]) -> set[str]:
     for key in keys:
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
         targets = next((each.target_patterns for each in converters if pattern in each.source_patterns), [name])
-        found |= {name.replace(targets[0], target) for target in targets} if name in own else {key}
-    return {name.removesuffix(".weight") for name in found if name.endswith(".weight")}
+        found |= (
+            {name.replace(targets[0], target) for target in targets}
+            if name in own or name.replace(".down_scale", ".down_proj") in own
+            else {key}
+        )
+    return {name.rpartition(".")[0] for name in found if name.endswith((".weight", ".down_proj", ".down_scale"))}
 
 
 def _chosen(model: Any, settings: Any, loaded: set[str]) -> list[list[str]]:
@@ -146,7 +185,7 @@ def _chosen(model: Any, settings: Any, loaded: set[str]) -> list[list[str]]:
         raise ValueError("skip_tied=False needs the float model, since tied weights load once; use quantize_int8")
     tied = {key.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for key in pair}
     staying = [
-        names[0] for names in linear_places(model).values() if loaded.isdisjoint(names) or not tied.isdisjoint(names)
+        names[0] for names in candidate_places(model).values() if loaded.isdisjoint(names) or not tied.isdisjoint(names)
     ]
     delicate = *(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())
     skip = [*checked_skip(model, settings.skip), *delicate]

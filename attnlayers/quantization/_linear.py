@@ -1,37 +1,21 @@
 """LLM.int8() as a module."""
 
-from collections.abc import Callable
-from typing import Any, Literal
-
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, flag, integer, real
+from .._checks import describe, flag, integer
 from .._torch_private import weight_scale_and_bias
+from ..backends._plans import CACHE
 from ..kernels.int8.operators import int8_linear
 from ..kernels.int8.portable import check_in_features
 from ._loading import translate_checkpoint
+from ._module import Int8Module, Outliers, checked_input, checked_outliers, checked_threshold
 from ._peft import watch_for_adapters
+from ._shortcut import remember, signature_of
 from ._weights import FLOAT_DTYPES, check_bias, float_weight, is_conv1d, is_linear, quantized, why_not_plain
 
-Outliers = Literal["token", "column"]
 
-
-def checked_threshold(value: Any) -> float | None:
-    if value is None:
-        return None
-    if (threshold := real("threshold", value)) <= 0:
-        raise ValueError(f"threshold must be above 0, got {value}; to switch outlier handling off, pass None")
-    return threshold
-
-
-def checked_outliers(value: Any) -> Outliers:
-    if value not in ("token", "column"):
-        raise ValueError(f"outliers must be 'token' or 'column', got {describe(value)}")
-    return value
-
-
-class Int8Linear(nn.Linear):
+class Int8Linear(Int8Module, nn.Linear):
     """A linear layer with frozen int8 weights, which multiplies its input in int8 and the outliers in floating point.
 
     It stores the int8 `weight`, the float32 `weight_scale` of each row, and `bias`. The output has the input's dtype.
@@ -46,6 +30,7 @@ class Int8Linear(nn.Linear):
     weight: nn.Parameter
     weight_scale: Tensor
     bias: nn.Parameter | None  # type: ignore[assignment]
+    _FROZEN = "weight", "weight_scale"
     _replaces_conv1d = False  # whose float checkpoints hold the transpose, which a square shape would not show
 
     def __init__(
@@ -129,27 +114,23 @@ class Int8Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., in_features) to (..., out_features)."""
-        weight, scale, bias = weight_scale_and_bias(self)
-        if scale.dtype is torch.float64:  # in compare_backends' widened copy
-            scale = scale.float()
-        device_type = _check_operands(x, weight, scale, bias)
-        is_double = x.dtype is torch.float64
-        if is_double:
-            x = x.float()
-        elif device_type != "meta" and torch.is_autocast_enabled(device_type):
-            x = x.to(torch.get_autocast_dtype(device_type))
+        tensors, threshold = (x, *weight_scale_and_bias(self)), self._threshold
+        signature = signature_of(tensors, threshold, self._outliers)
+        if signature is not None and (run := CACHE.get(signature)) is not None:
+            return run(tensors)
 
-        threshold, by_column = self._threshold, self._outliers == "column"
+        (_, weight, _, bias), by_column = tensors, self._outliers == "column"
+        cast, scale = checked_input(*tensors)
         if (dims := x.dim()) == 2:
-            out = int8_linear(x, weight, scale, bias, threshold, by_column)
+            out = int8_linear(cast, weight, scale, bias, threshold, by_column)
         else:
-            out = int8_linear(x.flatten(0, -2) if dims > 2 else x[None], weight, scale, bias, threshold, by_column)
+            out = int8_linear(
+                cast.flatten(0, -2) if dims > 2 else cast[None], weight, scale, bias, threshold, by_column
+            )
             out = out.view(*x.shape[:-1], weight.shape[0])
-        return out.double() if is_double else out
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        watch_for_adapters()
+        if signature is not None and not by_column:
+            remember(signature, tensors, threshold, out)
+        return out.double() if x.dtype is torch.float64 else out
 
     def extra_repr(self) -> str:
         return (
@@ -157,48 +138,4 @@ class Int8Linear(nn.Linear):
             f"threshold={self.threshold}, outliers={self.outliers!r}"
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Int8Linear":
-        """`.half()`, `.to(dtype)` and `.type(dtype)` may move the weight and its scales, but not cast them."""
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            applied = fn(tensor)
-            if applied.dtype != tensor.dtype and (tensor is self.weight or tensor is self.weight_scale):
-                return tensor.to(applied.device)
-            return applied
-
-        return super()._apply(keeping_dtype, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
-        # As the last hook, the translation sees what the user's hooks made, and comes before any copy.
-        with self.register_load_state_dict_pre_hook(translate_checkpoint):
-            try:
-                super()._load_from_state_dict(state_dict, prefix, *arguments)
-            except ValueError as error:
-                error_messages = arguments[-1]
-                error_messages.append(f"{prefix[:-1] or 'the layer'} was left as it was: {error}")
-
-
-def _check_operands(x: Any, weight: Tensor, scale: Tensor, bias: Tensor | None) -> str:
-    """Checks all that a kernel takes on trust, and gives the type of the device."""
-    if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"x must be a float tensor, got {describe(x)}; "
-            "if the model casts it to this layer's weight.dtype, name the layer in quantize_int8's skip"
-        )
-    if x.is_nested or x.layout is not torch.strided:
-        raise TypeError("x must be a plain strided tensor, got a nested or sparse one")
-    if weight.dtype is not torch.int8 or scale.dtype is not torch.float32:
-        raise TypeError(
-            f"weight must stay int8 and weight_scale float32, got {weight.dtype} and {scale.dtype}; "
-            "to set float weights, use load_state_dict"
-        )
-    out_features, in_features = weight.shape
-    if x.dim() == 0 or x.shape[-1] != in_features:
-        raise ValueError(f"x must be (..., {in_features}), got shape {tuple(x.shape)}")
-    device = weight.device
-    if x.device != device:
-        raise ValueError(f"x must be on the weight's device, {device}, got {x.device}")
-    for name, vector in (("weight_scale", scale), ("bias", bias)):
-        if vector is not None and (vector.shape != (out_features,) or vector.device != device):
-            raise ValueError(f"{name} must be ({out_features},) on {device}, got {describe(vector)} on {vector.device}")
-    return device.type
+    _translate_checkpoint = translate_checkpoint

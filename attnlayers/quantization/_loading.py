@@ -41,13 +41,20 @@ def translate_checkpoint(layer: Any, state: dict[str, Any], prefix: str, metadat
 
 
 def check_model(
-    int8_layers: dict[str, Any], others: dict[str, nn.Module], state: dict[str, Any], assigns: bool
+    int8_layers: dict[str, Any],
+    experts: dict[str, Any],
+    others: dict[str, nn.Module],
+    state: dict[str, Any],
+    assigns: bool,
 ) -> None:
     """Raises ValueError if `state` would not arrive whole in these modules, which are given by their keys' prefix."""
     found: dict[str, dict[str, Tensor]] = {}
-    for prefix, layer in int8_layers.items():
+    for prefix, layer in (int8_layers | experts).items():
         try:
-            found[prefix] = checked_entries(layer, state, prefix, assigns)
+            if prefix in experts:
+                layer.checked_entries(state, prefix)
+            else:
+                found[prefix] = checked_entries(layer, state, prefix, assigns)
         except ValueError as error:
             raise ValueError(f"{prefix[:-1]} cannot load: {error}") from None
 

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from .._checks import is_named_by
 from .._lossless import place, unaliased
 from .._torch_private import is_assigning, load_pre_hooks, loads_like, share_call_hooks
+from ._experts import SCALES, Int8Experts, is_experts, projections, why_not_plain_experts
 from ._linear import Int8Linear
 from ._loading import check_model
+from ._module import Int8Module
 from ._peft import is_adapter, trained_modules
 from ._readers import weight_readers
 from ._weights import float_weight, is_conv1d, is_linear, why_not_plain
@@ -32,13 +34,13 @@ def replace(model: nn.Module, chosen: list[_Names], options: dict[str, Any]) -> 
 
 
 def warn_of_float_weights(model: nn.Module, skip: list[str], chosen: Iterable[_Names] = ()) -> None:
-    """If most of the weights that the caller may expect in int8 are in no linear layer, as a mixture's experts are."""
+    """If most of the weights that the caller may expect in int8 are in modules of other kinds, such as convolutions."""
     sizes: Counter[str] = Counter()
-    int8 = sum(model.get_submodule(names[0]).get_parameter("weight").numel() for names in chosen)
+    int8 = sum(each.numel() for names in chosen for each in _weights(model.get_submodule(names[0])))
     for name, module in model.named_modules():
-        if isinstance(module, Int8Linear):
-            int8 += module.weight.numel()
-        elif not (is_linear(module) or isinstance(module, nn.Embedding) or any(is_named_by(p, name) for p in skip)):
+        if isinstance(module, Int8Module):
+            int8 += sum(each.numel() for each in _weights(module))
+        elif not (_is_candidate(module) or isinstance(module, nn.Embedding) or any(is_named_by(p, name) for p in skip)):
             own = (each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each))
             sizes[type(module).__name__] += sum(each.numel() for each in own if each.dim() > 1)
     if sizes.total() > int8:
@@ -49,11 +51,28 @@ def warn_of_float_weights(model: nn.Module, skip: list[str], chosen: Iterable[_N
         )
 
 
-def linear_places(model: nn.Module) -> dict[int, _Names]:
-    """By the id of each float linear layer."""
+def _is_candidate(module: nn.Module) -> bool:
+    return is_linear(module) or is_experts(module)
+
+
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    """Of a linear layer or of experts, in float or in int8."""
+    return projections(module) if isinstance(module, Int8Experts) or is_experts(module) else ("weight",)
+
+
+def scale_name(weight_name: str) -> str:
+    return SCALES.get(weight_name, "weight_scale")
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [getattr(module, name) for name in weight_names(module)]
+
+
+def candidate_places(model: nn.Module) -> dict[int, _Names]:
+    """By the id of each float linear layer, and of each float module of experts."""
     places: dict[int, _Names] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if is_linear(module):
+        if _is_candidate(module):
             places[id(module)].append(name)
     return places
 
@@ -68,10 +87,11 @@ def choose(
 ) -> tuple[list[_Names], str]:
     """The layers to quantise, and a list in words of any that cannot be."""
     trained = {id(inner) for module in model.modules() if is_adapter(module) for inner in trained_modules(module)}
-    places = {key: names for key, names in linear_places(model).items() if key not in trained}
+    places = {key: names for key, names in candidate_places(model).items() if key not in trained}
     readers, obstacles = weight_readers(model), defaultdict(list)
     for key, names in list(places.items()):
-        reason = why_not_plain(model.get_submodule(names[0]))
+        module = model.get_submodule(names[0])
+        reason = why_not_plain_experts(module) if is_experts(module) else why_not_plain(module)
         if names[0] in staying or any(is_named_by(pattern, name) for name in names for pattern in skip):
             del places[key]
         elif reason or key in readers:
@@ -83,7 +103,9 @@ def choose(
         if skip_tied and id(module) not in places
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     }
-    chosen = [names for names in places.values() if _memory(model.get_parameter(f"{names[0]}.weight")) not in in_use]
+    chosen = [
+        names for names in places.values() if in_use.isdisjoint(map(_memory, _weights(model.get_submodule(names[0]))))
+    ]
     return chosen, _listed(obstacles)
 
 
@@ -102,28 +124,32 @@ def _listed(obstacles: dict[str, _Names]) -> str:
 
 def _staged(
     model: nn.Module, chosen: list[_Names], options: dict[str, Any]
-) -> list[tuple[_Names, Int8Linear, torch.device]]:
+) -> list[tuple[_Names, Int8Module, torch.device]]:
     """Every replacement, waiting on the host: an accelerator that the float model fills has no room for both."""
-    staged = []
-    by_weight: dict[Hashable, Int8Linear] = {}
+    staged: list[tuple[_Names, Int8Module, torch.device]] = []
+    by_weight: dict[Hashable, tuple[Tensor, Tensor]] = {}
     for names in chosen:
-        linear: Any = model.get_submodule(names[0])
+        module: Any = model.get_submodule(names[0])
         try:
-            layer = Int8Linear.from_float(linear, **options)
+            layer = Int8Experts(module, **options) if is_experts(module) else Int8Linear.from_float(module, **options)
         except ValueError as error:
             raise ValueError(f"{names[0]} cannot be quantised: {error}") from None
-        weight = float_weight(linear)
-        if not weight.is_meta:
-            layer.cpu()
-        first = by_weight.setdefault((_memory(linear.weight), weight.shape, weight.stride()), layer)
-        layer.weight, layer.weight_scale = first.weight, first.weight_scale
-        layer.bias = linear.bias  # an optimiser or another module may hold it
-        _adopt_hooks_and_attributes(layer, linear)
-        staged.append((names, layer, weight.device))
+        for name, source in zip(weight_names(module), _weights(module), strict=True):
+            own, home = (name, scale_name(name)), source.device if source.is_meta else "cpu"
+            key = _memory(source), source.shape, source.stride(), is_conv1d(module)
+            if key not in by_weight:
+                values, scale = (getattr(layer, each).to(home) for each in own)
+                by_weight[key] = nn.Parameter(values, requires_grad=False), scale
+            for each, tensor in zip(own, by_weight[key], strict=True):
+                setattr(layer, each, tensor)
+        if isinstance(layer, Int8Linear):
+            layer.bias = module.bias  # an optimiser or another module may hold it
+        _adopt_hooks_and_attributes(layer, module)
+        staged.append((names, layer, source.device))
     return staged
 
 
-def _adopt_hooks_and_attributes(layer: Int8Linear, linear: nn.Module) -> None:
+def _adopt_hooks_and_attributes(layer: Int8Module, linear: nn.Module) -> None:
     share_call_hooks(linear, layer)
     for name, value in vars(linear).items():
         if not (name.startswith("_") or hasattr(layer, name)):
@@ -142,6 +168,7 @@ def _close_float_paths(model: nn.Module) -> None:
 def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     """torch loads layer by layer, so a bad entry that it met on the way would leave a mixture of two models."""
     int8_layers: dict[str, Int8Linear] = {}
+    experts: dict[str, Int8Experts] = {}
     others: dict[str, nn.Module] = {}
     rewriting: tuple[str, ...] = ()  # the modules that may yet change their entries, and those of all inside them
     for name, module in model.named_modules(remove_duplicate=False):
@@ -149,15 +176,17 @@ def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, 
         if path.startswith(rewriting):
             continue
         has_hooks = any(hook is not _check_before_loading for hook in load_pre_hooks(module))
-        if has_hooks or not (loads_like(module, nn.Module) or loads_like(module, Int8Linear)):
+        if has_hooks or not (loads_like(module, nn.Module) or loads_like(module, Int8Module)):
             rewriting += (path,)
         elif isinstance(module, Int8Linear):
             int8_layers[path] = module
+        elif isinstance(module, Int8Experts):
+            experts[path] = module
         else:
             others[path] = module
     _widen_for_readers(model, others, state)
     try:
-        check_model(int8_layers, others, state, is_assigning(metadata))
+        check_model(int8_layers, experts, others, state, is_assigning(metadata))
     except ValueError as error:
         raise RuntimeError(f"the model was left as it was, since {error}") from None
     if not is_assigning(metadata):
@@ -182,4 +211,4 @@ def _widen_for_readers(model: nn.Module, modules: dict[str, nn.Module], state: d
 
 
 def holds_int8(model: nn.Module) -> bool:
-    return any(isinstance(module, Int8Linear) for module in model.modules())
+    return any(isinstance(module, Int8Module) for module in model.modules())

@@ -30,6 +30,11 @@ def watch_for_adapters() -> None:
 def _guard_adapter(parent: Any, name: str, child: Any) -> None:
     """A merge would round the update to whole int8 levels, and DoRA would take those for the weight."""
     if name == "base_layer" and is_adapter(parent) and is_int8(child):
+        if not isinstance(child, nn.Linear):
+            raise RuntimeError(
+                "an adapter on experts computes with their weights, so it cannot train over int8 ones; "
+                "add the adapter first, or name the experts in skip"
+            )
         parent.merge = parent.unmerge = _refuse_merge
         parent.register_forward_pre_hook(_refuse_other_methods)  # peft has not told it its method yet
 

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._checks import checked_skip, describe, flag
-from ._linear import Outliers, checked_outliers, checked_threshold
+from ._experts import is_experts
 from ._model import choose, holds_int8, replace, warn_of_float_weights, warn_of_obstacles
+from ._module import Outliers, checked_outliers, checked_threshold
 from ._weights import is_linear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,6 +24,7 @@ def quantize_int8(
 ) -> Model:
     """Replaces the linear layers inside `model` with `Int8Linear`, and returns it. If it raises, nothing has changed.
 
+    The experts of transformers' mixtures become int8 too.
     A layer stays in float, with a warning, if it is more than a weight and a bias or another module reads its weight.
 
     Args:
@@ -36,6 +38,8 @@ def quantize_int8(
         raise TypeError(f"model must be a torch.nn.Module, got {describe(model)}")
     if is_linear(model):
         raise TypeError("a single layer cannot be replaced in place; write layer = Int8Linear.from_float(layer)")
+    if is_experts(model):
+        raise TypeError("experts cannot be replaced in place; pass the module that holds them")
     options = {"threshold": checked_threshold(threshold), "outliers": checked_outliers(outliers)}
     skip = checked_skip(model, skip)
     chosen, obstacles = choose(model, skip, flag("skip_tied", skip_tied))

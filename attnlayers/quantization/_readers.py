@@ -13,6 +13,7 @@ from types import CodeType
 
 from torch import nn
 
+from ._experts import SCALES
 from ._peft import is_adapter, only_calls_its_base
 from ._weights import is_linear
 
@@ -107,7 +108,7 @@ def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
 
 def _weight_uses(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """("a.b", "shape") for `self.a.b.weight.shape`, ("a", None) for `self.a.weight`, and ("", None) for `x.weight`."""
-    if "weight" not in code.co_names:
+    if {"weight", *SCALES}.isdisjoint(code.co_names):
         return
     chain: list[str] = []
     is_of_self = False
@@ -118,6 +119,8 @@ def _weight_uses(code: CodeType) -> Iterator[tuple[str, str | None]]:
             if "weight" in chain[1:]:
                 at = chain.index("weight", 1)
                 yield ".".join(chain[:at]), next(iter(chain[at + 1 :]), None)
+            elif stacked := [at for at in range(1, len(chain)) if chain[at] in SCALES and chain[at - 1] == "experts"]:
+                yield ".".join(chain[: stacked[0]]), next(iter(chain[stacked[0] + 1 :]), None)
             elif chain[:1] == ["weight"] and not is_of_self:
                 yield "", next(iter(chain[1:]), None)
             loaded = instruction.argval

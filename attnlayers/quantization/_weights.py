@@ -19,8 +19,8 @@ def is_conv1d(module: Any) -> bool:
 
 
 def is_int8(module: Any) -> bool:
-    """By name, since `Int8Linear` is built on this module."""
-    return any(cls.__name__ == "Int8Linear" and cls.__module__.startswith("attnlayers") for cls in type(module).__mro__)
+    """By name, since `Int8Module` is built on this module."""
+    return any(cls.__name__ == "Int8Module" and cls.__module__.startswith("attnlayers") for cls in type(module).__mro__)
 
 
 def is_linear(module: Any) -> bool:
@@ -48,14 +48,14 @@ def why_not_plain(linear: Any) -> str | None:
     return None
 
 
-def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
+def quantized(weight: Tensor, name: str = "weight") -> tuple[Tensor, Tensor]:
     """An (out, in) float weight as int8, and a float32 scale for each row."""
     values = weight.new_empty(weight.shape, dtype=torch.int8)
     scale = weight.new_empty(weight.shape[0], dtype=torch.float32)
     if not weight.is_meta:
         for rows in row_slices(weight):
             values[rows], scale[rows] = quantize_rows(weight.detach()[rows].float())
-        _check_finite("weight", scale)
+        check_finite(name, scale)
     return values, scale
 
 
@@ -96,10 +96,10 @@ def checked_entries(layer: Any, state: dict[str, Any], prefix: str, assigns: boo
             f"{'no' if weight is None else f'a {weight.dtype}'} weight with {' and '.join(scales) or 'no scale'}"
         )
     if scales:
-        _check_finite(scales[0], found[scales[0]].float())
+        check_finite(scales[0], found[scales[0]].float())
     else:
         weight = found["weight"] = weight.detach().T if layer._replaces_conv1d else weight.detach()
-        _check_finite("weight", weight.amax(1).maximum(-weight.amin(1)).float())  # abs() would copy the weight
+        check_finite("weight", weight.amax(1).maximum(-weight.amin(1)).float())  # abs() would copy the weight
     return found
 
 
@@ -123,6 +123,6 @@ def _check_entry(layer: Any, name: str, tensor: Any) -> None:
         raise ValueError(f"{name} is on the meta device, so it has no values")
 
 
-def _check_finite(name: str, scale: Tensor) -> None:
+def check_finite(name: str, scale: Tensor) -> None:
     if not scale.is_meta and not scale.isfinite().all():
         raise ValueError(f"{name} must be finite in float32, but row {int((~scale.isfinite()).nonzero()[0])} is not")

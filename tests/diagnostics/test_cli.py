@@ -12,6 +12,7 @@ from attnlayers.backends._registered import Registered
 from attnlayers.backends._registry import BACKENDS
 from attnlayers.diagnostics import _selfcheck
 from attnlayers.diagnostics._cli import main
+from attnlayers.kernels.int8 import portable
 from attnlayers.masks._lowered import LoweredMask
 
 NAIVE = BACKENDS["naive"]
@@ -44,7 +45,9 @@ def test_check_passes(device, capsys):
     status = main(["check", "--device", device])
     out = capsys.readouterr().out
     assert status == 0, out
-    assert re.search(r"^case +dtype +pass +(.*)", out, re.MULTILINE)[1].split() == available_backends(device)
+    assert re.search(r"^case +dtype +pass +(.*)", out, re.MULTILINE)[1].split() == available_backends(
+        device, lossy=True
+    )
     assert "sdpa refused: softcap" in out
     assert re.search(r"\n[1-9]\d+ passed, \d+ refused, 0 failed\n$", out)
 
@@ -68,6 +71,14 @@ def test_check_catches_a_faulty_backend(name, case, fault, complaint, monkeypatc
     failures = [line for line in capsys.readouterr().out.splitlines() if " FAILED (" in line]
     assert all(line.startswith(name) for line in failures)
     assert any(complaint in line for line in failures)
+
+
+def test_check_catches_a_faulty_int8_product(monkeypatch, capsys):
+    product = portable.int8_linear
+    monkeypatch.setattr(_selfcheck, "_CASES", [])
+    monkeypatch.setattr(portable, "int8_linear", lambda x, *others: product(x.clamp(max=6), *others))
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "Int8Linear FAILED (int8, 3 tokens, float16, both): out has error" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -96,11 +107,11 @@ def test_precompile_passes_its_flags_on(monkeypatch, capsys):
     monkeypatch.setattr("attnlayers.kernels.cuda.precompile.precompile", record)
     flags = "--dtype bfloat16 --head-dim 32 96 --value-dim 16 --bias key --bias-dtype float32 --dense-mask full"
     switches = ["--term=alibi", "--softcap", "--dropout", "--block-sparse", "--union", "--backward", "--int8"]
-    switches += ["--pages", "--int8-cache"]
+    switches += ["--pages", "--int8-cache", "--lossy"]
     assert main(["precompile", *flags.split(), *switches, "--arch", "89", "--jobs", "3"]) == 0
     options = {"value_dim": 16, "bias": "key", "bias_dtype": torch.float32, "dense_mask": "full", "term": "alibi"}
     options |= dict.fromkeys(("softcap", "dropout", "block_sparse", "union", "backward", "int8"), True)
-    options |= {"pages": True, "int8_cache": True}
+    options |= {"pages": True, "int8_cache": True, "lossy": True}
     assert calls == [(([torch.bfloat16], [32, 96]), options | {"architecture": 89, "jobs": 3})]
     assert capsys.readouterr().out == "first\nsecond\n"
 

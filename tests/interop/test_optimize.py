@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 from nemo_modules import load_nemo
-from replaying import outcomes
+from replaying import outcomes, replays
 from stack_cases import CASES, WIDTH, assert_close, batch_of, bert, fast_conformer, is_real, real_part, twins, whisper
 from torch import nn
 
@@ -270,6 +270,19 @@ def test_int8_before_restore_and_after_optimize():
         for change in (lambda: al.quantize_int8(optimize(model), skip="self_attn"), lambda: restore(model)):
             change()
             torch.testing.assert_close(model(x, src_key_padding_mask=~real)[real], exact, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore:These layers stay", "ignore:Most weights")
+def test_a_quantised_model_is_packed_and_replayed(replaying, name):
+    case = CASES[name]
+    stock = al.quantize_int8(case.build().to(replaying).eval())
+    model, (x, lengths) = optimize(copy.deepcopy(stock)), batch_of(case, [9, 2, 5], replaying)
+    with torch.no_grad():
+        for _ in range(4):
+            got, exact = (real_part(case, each, x.float(), lengths) for each in (model, stock))
+            assert (got - exact).norm() < 0.01 * exact.norm()  # a last bit may move a level
+    assert replays(model) > 0, describe(model)
 
 
 def test_the_meta_device():

@@ -68,6 +68,30 @@ def test_blocks_that_take_many_tiles(product, dtype, tokens, features):
     assert_matches(product(*on_gpu(tensors), 6.0, False), tensors)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 2, 9]), min_size=1, max_size=70)
+    | st.lists(st.integers(0, 600), min_size=1, max_size=5),
+    features=st.sampled_from([7, 136, 1544]),
+    outlier_share=st.sampled_from([0, 0.01, 0.43]),
+    by_column=st.booleans(),
+)
+def test_groups_match(product, dtype, sizes, features, outlier_share, by_column):
+    x, weight, scale, _ = operands(sum(sizes), 400, len(sizes) * features, dtype, outlier_share)
+    layer, ends = (weight.view(-1, features, 400), scale.view(-1, features)), torch.tensor(sizes).cumsum(0)
+    got = product(*on_gpu([x, *layer]), None, 6.0, by_column, ends.cuda())
+    exact = portable.int8_linear(x.float(), *layer, None, 6.0, by_column, ends)
+    torch.testing.assert_close(got.cpu().float(), exact, rtol=2 * torch.finfo(dtype).eps, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("columns", [slice(None), slice(16, 48), slice(3, 19)], ids=str)
+def test_dequantising(dtype, columns):
+    _, weight, scale, _ = on_gpu(operands(1, 80, 301, dtype))
+    piece = weight[:, columns], scale[:, None].expand_as(weight)[:, columns]
+    assert torch.equal(launch.dequantized(*piece, dtype), (piece[0] * piece[1]).to(dtype))
+
+
 @pytest.mark.parametrize("tokens", [3, 70])
 @pytest.mark.parametrize("start", [0, 1])
 def test_strided_operands(product, tokens, start):

@@ -10,6 +10,7 @@ from torch import bfloat16, float16, float32
 
 from attnlayers.kernels.cuda.attention.decode import TILE_HEIGHTS, decode_kernel, tile_height
 from attnlayers.kernels.cuda.attention.families import HOPPER, MMA
+from attnlayers.kernels.cuda.attention.hopper.quantised.programs import kernels_for
 from attnlayers.kernels.cuda.attention.programs import backward_kernel, backward_launches, forward_kernel, step_program
 from attnlayers.kernels.cuda.attention.structs import FinishBackward, ListTiles, MergeSplits, PrepareBackward
 from attnlayers.kernels.cuda.attention.variants import (
@@ -114,6 +115,13 @@ PROGRAMS = [
         for target, dtype in ((SM90A, float16), (SM90A, float32))
     ),
     int8.quantise_program(SM80, bfloat16),
+    int8.dequantise_program(SM80, float32),
+    int8.product_program(SM90A, bfloat16, int8.TILES[-1], grouped=True),
+    int8.product_program(SM80, bfloat16, int8.ONE_FRAGMENT, grouped=True),
+    *kernels_for(Variant(90, bfloat16, 128, 128))[:2],
+    kernels_for(Variant(90, bfloat16, 128, 128)).forward.program,
+    kernels_for(Variant(90, float16, 64, 64)).forward.program,
+    kernels_for(Variant(90, float16, 128, 128, sparse=True, fine=True, union=True)).forward.program,
     *(norm_program(target, dtype) for target, dtype in ((SM90A, bfloat16), (SM80, float16))),
     *(int8.product_program(target, dtype, product) for target, dtype, product in INT8_PRODUCTS),
 ]
@@ -178,6 +186,6 @@ def test_a_plain_hopper_kernel_loads_ahead(head_dim):
 @pytest.mark.parametrize("target", [SM90A, SM80], ids=str)
 def test_precompile_knows_every_int8_product(target):
     sizes = itertools.product([1, 9, 17, 33, 100, 300, 600, 9000], [7, 1024, 4096, 30000])
-    chosen = {int8.product_program(target, float16, int8.choose_product(target, *size, 132)) for size in sizes}
-    steps = {int8.quantise_program(target, float16), int8.gather_program(target, float16)}
-    assert set(int8.every_program(target, float16)) - steps == chosen
+    products = {int8.choose_product(target, *size, 132) for size in sizes}
+    chosen = {int8.product_program(target, float16, each, grouped) for each in products for grouped in (False, True)}
+    assert {each for each in int8.every_program(target, float16) if "tiles" in each.label} == chosen

@@ -99,8 +99,8 @@ def test_both_integer_products_are_exact(monkeypatch, has_vnni, shape):
     tokens, features, outputs = shape
     levels, weight = torch.randint(100, 128, (tokens, features)), torch.randint(-128, -100, (outputs, features))
     levels[0], weight[0] = 127, -128
-    got = portable._integer_product(levels.to(torch.int8), weight.to(torch.int8))
-    assert got.dtype == torch.int32 and torch.equal(got.long(), levels @ weight.T)
+    got = portable._integer_product(levels.to(torch.int8), weight.to(torch.int8), torch.empty(tokens, outputs))
+    assert torch.equal(got, (levels @ weight.T).float())
 
 
 def test_weights_handled_in_pieces(monkeypatch):
@@ -203,6 +203,28 @@ def test_training_keeps_no_input_and_never_dequantises_the_whole_weight(monkeypa
         layer(x)
     assert saved == [layer.weight.data_ptr(), layer.weight_scale.data_ptr()]
     assert peak_bytes(lambda: layer(x).sum().backward(), []) < layer.weight.nbytes
+
+
+def test_a_call_like_an_earlier_one_notices_every_change(device):
+    layer, x = Int8Linear(64, 24, device=device), 4 * torch.randn(2, 3, 64, device=device)
+
+    def check(x):
+        for _ in range(2):
+            fresh = Int8Linear(64, 24, layer.bias is not None, threshold=layer.threshold, outliers=layer.outliers)
+            fresh.load_state_dict(layer.state_dict())
+            torch.testing.assert_close(layer(x).cpu(), fresh(x.cpu()), rtol=1e-5, atol=1e-5)
+
+    with torch.no_grad():
+        for each in (x, x.transpose(0, 1), x[:, :2], x[0, 0], x[:0], x.flatten()[1:65], x.double(), -x):
+            check(each)
+        for name, value in (("threshold", 2.0), ("outliers", "column"), ("threshold", None), ("bias", None)):
+            setattr(layer, name, value)
+            check(x)
+        layer.outliers, layer.weight_scale = "token", 2 * layer.weight_scale
+        check(x)
+        with torch.autocast(device, torch.bfloat16):
+            assert layer(x).dtype == layer(x).dtype == torch.bfloat16
+    assert all(layer(x.requires_grad_()).requires_grad for _ in range(2))
 
 
 def test_lora_learns_over_frozen_int8_weights():

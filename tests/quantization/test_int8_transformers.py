@@ -143,9 +143,9 @@ def test_it_loads_under_a_device_map_that_offloads(tmp_path):
     assert_same(LM.from_pretrained(tmp_path / "int8", **options), model)
 
 
-def test_experts_that_stay_in_float_are_not_passed_over_in_silence():
-    with pytest.warns(UserWarning, match="Most weights stay in float.*above all in MixtralExperts"):
-        quantize_int8(build("mixtral"))
+def test_weights_that_stay_in_float_are_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="Most weights stay in float.*above all in Conv1d"):
+        quantize_int8(torch.nn.ModuleList([build(), torch.nn.Conv1d(99, 99, 9)]))
 
 
 @pytest.mark.parametrize("order", ["adapter first", "int8 first", "loaded as int8"])

@@ -9,6 +9,7 @@ from ..scoring import Scoring
 from .attention import structs
 from .attention.decode import TILE_HEIGHTS, decode_kernel, tile_height
 from .attention.families import family_for
+from .attention.hopper.quantised import programs as quantised
 from .attention.programs import backward_kernel, backward_launches, forward_kernel, step_program
 from .attention.variants import (
     MAX_HEAD_DIM,
@@ -56,6 +57,7 @@ def precompile(
     int8: bool = False,
     pages: bool = False,
     int8_cache: bool = False,
+    lossy: bool = False,
     jobs: int | None = None,
 ) -> Iterator[str]:
     """Compiles all that calls with these features can need, at any size, and yields a line for each kernel."""
@@ -98,6 +100,11 @@ def precompile(
     programs += [append_program(target, dtype) for dtype in dtypes]
     if int8:
         programs += [program for dtype in dtypes for program in int8_programs.every_program(target, dtype)]
+    if lossy:
+        if not (able := [variant for variant in variants if quantised.takes(variant)]):
+            raise ValueError("cutlass_8bit takes none of these calls")
+        for kernels in map(quantised.kernels_for, able):
+            programs += kernels.measure, kernels.quantise, kernels.forward.program
     return fill_cache(programs, jobs)
 
 

@@ -33,7 +33,7 @@ def make_kernel(
     family: Family, source: Path, params: type, variant: Variant, layout: Layout, detail: str, **own: int | str
 ) -> Kernel:
     """`source` is the family's own, or one that the families share."""
-    tiling, direction, is_own = layout.tiling, source.stem, source.parent == family.folder
+    tiling, direction, is_own = layout.tiling, source.stem, source.is_relative_to(family.folder)
     threads = 32 * tiling.warps + family.producer_threads * is_own
     macros: Macros = {
         "HEAD_DIM": variant.head_dim,
@@ -51,6 +51,7 @@ def make_kernel(
         "BALANCED": int(variant.balanced),
         "TERM": variant.term.value,
         "LAST_TILE_FIRST": int(variant.term is Term.SLOPE and direction == "forward"),
+        "WHOLE_TILES": 0,
         "TILE_Q": tiling.tile_q,
         "TILE_K": tiling.tile_k,
         "STAGES": tiling.stages,

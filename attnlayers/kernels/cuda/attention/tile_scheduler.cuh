@@ -191,9 +191,9 @@ struct WorkTileInfo {
            rank % per_block;
   }
 
-  // Planes and dropout need tiles that start at multiples of 16; the rows' statistics come in whole query tiles.
+  // Planes and dropout need tiles that start at multiples of 16. Row statistics and 8-bit keys lie in whole tiles.
   static INLINE void visit_all(WorkTile<kTileColumns>& work, Range seen, const Range (&parts)[kParts]) {
-    constexpr int kAlignment = kOwnsKeys ? kTileColumns : 16;
+    constexpr int kAlignment = kOwnsKeys || WHOLE_TILES ? kTileColumns : 16;
     work.first = seen.start / kAlignment * kAlignment;
     auto tiles_up_to = [&](int end) { return (end - work.first + kTileColumns - 1) / kTileColumns; };
     if constexpr (kParts > 1) {

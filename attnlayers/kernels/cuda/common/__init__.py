@@ -1,10 +1,12 @@
 """The headers that all kernels share, and the macros that those need."""
 
+import itertools
 from pathlib import Path
 
 import torch
 
 from ..jit.compiler import Program, Target
+from ..jit.structs import Address
 
 ELEMENTS = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32"}  # as in numerics.cuh
 SM90A = Target(90, is_specific=True)  # with wgmma and TMA
@@ -44,3 +46,9 @@ def make_program(
 
 def round_up(number: int, multiple: int) -> int:
     return (number + multiple - 1) // multiple * multiple
+
+
+def workspace(*sizes: int) -> tuple[int, list[Address]]:
+    """The bytes of one allocation, and the addresses of parts of these many bytes."""
+    *starts, total = itertools.accumulate((round_up(size, 128) for size in sizes), initial=0)
+    return total, [Address("workspace", start) for start in starts]

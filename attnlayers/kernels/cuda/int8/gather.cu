@@ -5,54 +5,61 @@ struct Params {
   Tokens tokens;
   Gathered gathered;
   int block_tokens, tile_tokens;  // the first divides the second
+  int splits;                     // blocks that share those tokens, and take the list's steps in turn
 };
+
+constexpr int kStep = Gathered::kStep;
+
+INLINE int steps_for(int columns) { return (columns + kStep - 1) / kStep; }
 
 // A set of columns. Every block of a tile works it out again, which costs less than a launch to share it.
 struct Columns {
-  static constexpr int kWarps = THREADS / 32;
-  uint32_t bits[MAX_WIDTH / 32];
-  int by_warp[kWarps];
+  static_assert(THREADS == 32 * 32 && THREADS * kWindow >= MAX_WIDTH);
+  uint4 windows[THREADS];
+  int by_warp[32];
 
-  INLINE void unite(const uint4* rows, int row_count, int words) {
-    CUTE_NO_UNROLL for (int word = threadIdx.x; word < words; word += THREADS) bits[word] = 0;
+  INLINE void unite(const uint4* rows, int row_count, int window_count) {
+    windows[threadIdx.x] = {};
     __syncthreads();
 #pragma unroll 4
-    for (int at = threadIdx.x; at < row_count * words / 4; at += THREADS) {
+    for (int at = threadIdx.x; at < row_count * window_count; at += THREADS) {
       const uint4 found = rows[at];
       if (!(found.x | found.y | found.z | found.w)) continue;
-      uint32_t* target = bits + 4 * at % words;
-      atomicOr(target, found.x), atomicOr(target + 1, found.y);
-      atomicOr(target + 2, found.z), atomicOr(target + 3, found.w);
+      uint4& target = windows[at % window_count];
+      atomicOr(&target.x, found.x), atomicOr(&target.y, found.y);
+      atomicOr(&target.z, found.z), atomicOr(&target.w, found.w);
     }
     __syncthreads();
   }
 
-  // Writes the members in order, and returns their number. The tile's other blocks write the same.
-  INLINE int list(int* members, int words) {
-    const int share = (words + THREADS - 1) / THREADS, first = threadIdx.x * share, last = min(first + share, words);
-    int own = 0;
-    CUTE_NO_UNROLL for (int word = first; word < last; ++word) own += __popc(bits[word]);
-    int running = own;
-    CUTE_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, running, distance);
-      if (lane() >= distance) running += earlier;
-    }
+  // Writes the members in order, a window by each thread. The tile's other blocks write the same.
+  INLINE OutlierList list(int* members) {
+    constexpr int kCountBits = 18;  // one sum serves the count of members, and that of steps by windows
+    auto count_of = [](int both) { return both & (1 << kCountBits) - 1; };
+    const uint4 bits = windows[threadIdx.x];
+    const int found = __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
+    const int own = steps_for(found) << kCountBits | found, running = sum_up_to_lane(own);
     if (lane() == 31) by_warp[threadIdx.x / 32] = running;
     __syncthreads();
-    static_assert(kWarps == 32);
-    const int of_warp = by_warp[lane()], count = __reduce_add_sync(kWholeWarp, of_warp);
-    int index = running - own + __reduce_add_sync(kWholeWarp, lane() < threadIdx.x / 32 ? of_warp : 0);
-    CUTE_NO_UNROLL for (int word = first; word < last; ++word) {
-      CUTE_NO_UNROLL for (uint32_t rest = bits[word]; rest; rest &= rest - 1) members[index++] =
-          32 * word + __ffs(rest) - 1;
-    }
-    if (threadIdx.x < (-count & Gathered::kStep - 1)) members[count + threadIdx.x] = 0;
+    const int of_warp = by_warp[lane()], all = __reduce_add_sync(kWholeWarp, of_warp);
+    const int before = running - own + __reduce_add_sync(kWholeWarp, lane() < threadIdx.x / 32 ? of_warp : 0);
+    // A step that reads its weights byte by byte from memory takes as long as three with a window.
+    const int full_steps = steps_for(count_of(all));
+    const bool by_windows = full_steps > 1 && all >> kCountBits < 3 * full_steps;
+
+    int index = by_windows ? (before >> kCountBits) * kStep : count_of(before), first = threadIdx.x * kWindow;
+    auto append = [&](uint32_t word, int start) {
+      CUTE_NO_UNROLL for (; word; word &= word - 1) members[index++] = start + __ffs(word) - 1;
+    };
+    append(bits.x, first), append(bits.y, first + 32), append(bits.z, first + 64), append(bits.w, first + 96);
+    CUTE_NO_UNROLL while (by_windows && index % kStep) members[index++] = first;
+    if (!by_windows && threadIdx.x < (-count_of(all) & kStep - 1)) members[count_of(all) + threadIdx.x] = 0;
     __syncthreads();
-    return count;
+    return {by_windows ? all >> kCountBits : full_steps, by_windows};
   }
 };
 
-constexpr int kTokenStride = THREADS / Gathered::kStep, kAtOnce = 4;
+constexpr int kTokenStride = THREADS / kStep, kAtOnce = 4;
 
 // One column of a few tokens, or zeros for column -1. The loads come first, since the stores might alias them.
 INLINE void copy_outliers(const Params& p, int first, int end, int column, int index) {
@@ -74,19 +81,24 @@ extern "C" __global__ __launch_bounds__(THREADS) void attnlayers_int8_gather(con
   __shared__ Columns columns;
   grid_dependency_wait();
   const Tokens& tokens = p.tokens;
-  const int first = blockIdx.x * p.block_tokens, end = min(first + p.block_tokens, tokens.count);
-  const int tile = first / p.tile_tokens, tile_start = tile * p.tile_tokens, words = tokens.padded_width / 32;
-  columns.unite(reinterpret_cast<const uint4*>(tokens.bits_at(tile_start, 0)),
-                min(p.tile_tokens, tokens.count - tile_start), words);
-  int* members = p.gathered.columns + int64_t(tile) * tokens.padded_width;
-  const int count = columns.list(members, words), steps = (count + Gathered::kStep - 1) / Gathered::kStep;
-  if (first == tile_start && threadIdx.x == 0) p.gathered.steps[tile] = steps;
+  const int part = blockIdx.x / p.splits, split = blockIdx.x % p.splits, parts = p.tile_tokens / p.block_tokens;
+  const TokenTile tile = tokens.tile(part / parts, p.tile_tokens);
+  const int first = tile.first + part % parts * p.block_tokens, end = min(first + p.block_tokens, tile.end);
+  if (first >= end) return;
+  columns.unite(reinterpret_cast<const uint4*>(tokens.bits_at(tile.first, 0)), tile.end - tile.first,
+                tokens.padded_width / kWindow);
+  int* members = p.gathered.columns + int64_t(tile.index) * tokens.padded_width;
+  const OutlierList list = columns.list(members);
+  if (first == tile.first && split == 0 && threadIdx.x == 0) p.gathered.lists[tile.index] = list;
 
-  auto column_at = [&](int index) { return index < count ? members[index] : -1; };
-  int index = threadIdx.x % Gathered::kStep, column = column_at(index);
-  CUTE_NO_UNROLL for (; index < steps * Gathered::kStep; index += Gathered::kStep) {
-    const int next_column = column_at(index + Gathered::kStep);
-    CUTE_NO_UNROLL for (int token = first + threadIdx.x / Gathered::kStep; token < end; token += kAtOnce * kTokenStride)
+  auto column_at = [&](int index) {
+    if (index >= list.steps * kStep) return -1;
+    return index % kStep == 0 || members[index] > members[index - 1] ? members[index] : -1;
+  };
+  int index = split * kStep + threadIdx.x % kStep, column = column_at(index);
+  CUTE_NO_UNROLL for (; index < list.steps * kStep; index += p.splits * kStep) {
+    const int next_column = column_at(index + p.splits * kStep);
+    CUTE_NO_UNROLL for (int token = first + threadIdx.x / kStep; token < end; token += kAtOnce * kTokenStride)
         copy_outliers(p, token, end, column, index);
     column = next_column;
   }

@@ -1,51 +1,53 @@
 """Launches the int8 product. `kernels/int8/portable.py` defines what it computes."""
 
 import functools
-import itertools
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...block_lists import ceil_div
-from ...int8.portable import check_in_features
-from ..common import round_up, target_of
+from ...int8 import portable
+from ..common import round_up, target_of, workspace
 from ..jit.compiler import Target
 from ..jit.launch import Launches
 from ..jit.structs import Address, TensorMap
 from ..jit.toolchain import architecture_of, properties_of
-from . import structs
-from .programs import (
-    Streaming,
-    Tiled,
-    choose_product,
-    gather_program,
-    gathering_tokens,
-    product_program,
-    quantise_program,
-    tile_count,
-)
+from . import programs, structs
 
-_NAMES = "x", "weight", "weight_scale", "bias", "column_maxima", "out", "workspace"
+_NAMES = "x", "weight", "weight_scale", "bias", "out", "workspace", "column_maxima", "group_ends"
 _PIECE = 16  # columns that a thread reads at once, as `kPieceWidth`
-_STEP = 128  # and that a tile does, as `kStepWidth`
+_WINDOW = 128  # and that a tile does, as `kWindow`
 _NO_THRESHOLD = torch.finfo(torch.float32).max  # NaN and infinity still take the outliers' way to the output
 
 
-def _in_whole_pieces(matrix: Tensor, *, dense: bool) -> Tensor:
+class Product(NamedTuple):
+    """All that the launches of a call depend on."""
+
+    device: int
+    dtype: torch.dtype
+    tokens: int
+    width: int
+    row_stride: int
+    features: int
+    bias_dtype: torch.dtype | None
+    threshold: float | None
+    by_column: bool = False
+    groups: int = 0
+
+
+def is_readable(matrix: Tensor, *, dense: bool) -> bool:
+    """Whether the kernels can read its rows where they lie."""
     width, (row_stride, column_stride) = matrix.shape[1], matrix.stride()
-    if width % _PIECE:
-        return F.pad(matrix, (0, -width % _PIECE)).contiguous()
     is_aligned = column_stride == 1 and (matrix.data_ptr() | row_stride * matrix.element_size()) % 16 == 0
-    if is_aligned and (row_stride == width or not dense):
+    return width % _PIECE == 0 and is_aligned and (row_stride == width or not dense)
+
+
+def _readable(matrix: Tensor, *, dense: bool) -> Tensor:
+    if is_readable(matrix, dense=dense):
         return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)
-
-
-def _workspace(*sizes: int) -> tuple[int, list[Address]]:
-    """The bytes of one allocation, and the addresses of parts of these many bytes."""
-    *starts, total = itertools.accumulate((round_up(size, 128) for size in sizes), initial=0)
-    return total, [Address("workspace", start) for start in starts]
+    return F.pad(matrix, (0, -matrix.shape[1] % _PIECE)).clone(memory_format=torch.contiguous_format)
 
 
 def _matrix_map(start: Address, matrices: int, rows: int, row_bytes: int, box_rows: int) -> TensorMap:
@@ -59,59 +61,55 @@ def target_for(device: int) -> Target:
 
 
 def int8_linear(
-    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, threshold: float | None, by_column: bool
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    threshold: float | None,
+    by_column: bool,
+    group_ends: Tensor | None = None,
 ) -> Tensor:
-    check_in_features(x.shape[1])
-    count, features, device, dtype = x.shape[0], weight.shape[0], x.get_device(), x.dtype
-    out = x.new_empty(count, features)
+    portable.check_in_features(x.shape[1])
+    tokens, features, groups = x.shape[0], weight.shape[-2], 0 if group_ends is None else weight.shape[0]
+    out = x.new_empty(tokens, features)
     if out.numel() == 0:
         return out
     # Every copy comes before the first launch, since a product may read the layer while the tokens are quantised.
-    x, weight = _in_whole_pieces(x, dense=False), _in_whole_pieces(weight, dense=True)
-    weight_scale = weight_scale.contiguous()
+    x, weight = _readable(x, dense=False), _readable(weight.flatten(0, -2), dense=True)
+    weight_scale, group_ends = weight_scale.contiguous(), None if group_ends is None else group_ends.int().contiguous()
     if bias is not None:
-        bias = (bias if bias.dtype == dtype else bias.float()).contiguous()
+        bias = (bias if bias.dtype == x.dtype else bias.float()).contiguous()
     maxima = torch.linalg.vector_norm(x, torch.inf, dim=0) if by_column and threshold is not None else None
-    limit = _NO_THRESHOLD if threshold is None else min(threshold, _NO_THRESHOLD)
-    sizes = count, x.shape[1], x.stride(0), features
-    launches, workspace_bytes = _launches(
-        target_for(device), device, dtype, *sizes, None if bias is None else bias.dtype, limit, maxima is not None
-    )
-    launches.run((x, weight, weight_scale, bias, maxima, out, weight.new_empty(workspace_bytes)))
+    sizes, bias_dtype = (tokens, x.shape[1], x.stride(0), features), None if bias is None else bias.dtype
+    product = Product(x.get_device(), x.dtype, *sizes, bias_dtype, threshold, maxima is not None, groups)
+    launches, workspace_bytes = launches_of(product, target_for(product.device))
+    launches.run((x, weight, weight_scale, bias, out, weight.new_empty(workspace_bytes), maxima, group_ends))
     return out
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(
-    target: Target,
-    device: int,
-    dtype: torch.dtype,
-    count: int,
-    width: int,
-    row_stride: int,
-    features: int,
-    bias_dtype: torch.dtype | None,
-    threshold: float,
-    has_maxima: bool,
-) -> tuple[Launches, int]:
+def launches_of(call: Product, target: Target) -> tuple[Launches, int]:
     """And the bytes of their workspace."""
-    multiprocessors = properties_of(device).multi_processor_count
-    product = choose_product(target, count, features, multiprocessors)
-    padded, token_tiles = round_up(width, _STEP), ceil_div(count, product.tokens)
+    device, dtype, count, width, row_stride, features, bias_dtype, threshold, by_column, groups = call
+    multiprocessors, grouped, groups = properties_of(device).multi_processor_count, groups > 0, max(groups, 1)
+    product = programs.choose_product(target, count, features, multiprocessors, groups)
+    padded, token_tiles = round_up(width, _WINDOW), programs.most_token_tiles(count, product.tokens, groups)
     terms = 3 if dtype == torch.float32 else 1  # as `kTerms`
-    sizes = [count * padded, count * padded // 8, 4 * token_tiles * product.tokens]
-    if isinstance(product, Tiled):
-        sizes += [2 * terms * count * padded, 4 * token_tiles * padded, 4 * token_tiles]
-    workspace_bytes, (levels, bits, scales, *for_gathering) = _workspace(*sizes)
+    sizes = [count * padded, count * padded // 8, 4 * (count + product.tokens)]
+    if isinstance(product, programs.Tiled):
+        sizes += [2 * terms * count * padded, 4 * token_tiles * padded, 8 * token_tiles]
+    workspace_bytes, (levels, bits, scales, *for_gathering) = workspace(*sizes)
     tokens = structs.Tokens(
         input=Address("x"),
         input_stride=row_stride * dtype.itemsize,
         levels=levels,
         outlier_bits=bits,
         scales=scales,
+        group_ends=Address("group_ends") if grouped else None,
         count=count,
         width=width,
         padded_width=padded,
+        groups=groups,
     )
     layer = structs.Layer(
         weight=Address("weight"),
@@ -122,26 +120,47 @@ def _launches(
         bias_is_float32=bias_dtype == torch.float32,
     )
 
-    launches, maxima = Launches(device, _NAMES), Address("column_maxima") if has_maxima else None
-    quantising = structs.QuantiseParams(tokens=tokens, column_maxima=maxima, threshold=threshold)
-    launches.add(quantise_program(target, dtype), count, quantising)
-    program, tiles = product_program(target, dtype, product), tile_count(product, count, features)
-    if isinstance(product, Streaming):
-        launches.add(program, tiles, structs.StreamingParams(tokens=tokens, layer=layer))
+    launches, maxima = Launches(device, _NAMES), Address("column_maxima") if by_column else None
+    limit = _NO_THRESHOLD if threshold is None else min(threshold, _NO_THRESHOLD)
+    launches.add(programs.quantise_program(target, dtype), count, structs.QuantiseParams(tokens, maxima, limit))
+    program = programs.product_program(target, dtype, product, grouped)
+    tiles = token_tiles * ceil_div(features, product.features)
+    if isinstance(product, programs.Streaming):
+        launches.add(program, tiles, structs.StreamingParams(tokens, layer, token_tiles))
         return launches, workspace_bytes
 
-    values, columns, steps = for_gathering
-    gathered = structs.Gathered(values=values, columns=columns, steps=steps)
-    block_tokens = gathering_tokens(count, product.tokens, multiprocessors - tiles)
-    gathering = structs.GatherParams(tokens, gathered, block_tokens=block_tokens, tile_tokens=product.tokens)
-    launches.add(gather_program(target, dtype), ceil_div(count, block_tokens), gathering)
+    values, columns, lists = for_gathering
+    gathered = structs.Gathered(values=values, columns=columns, lists=lists)
+    block_tokens, splits = programs.gathering(token_tiles, product.tokens, multiprocessors - tiles)
+    gathering = structs.GatherParams(tokens, gathered, block_tokens, tile_tokens=product.tokens, splits=splits)
+    blocks = token_tiles * product.tokens // block_tokens * splits
+    launches.add(programs.gather_program(target, dtype, grouped), blocks, gathering)
     multiplying = structs.TiledParams(
-        weight=_matrix_map(Address("weight"), 1, features, width, product.features),
+        weight=_matrix_map(Address("weight"), groups, features, width, product.features),
         levels=_matrix_map(levels, 1, count, padded, product.tokens),
         outliers=_matrix_map(values, terms, count, 2 * padded, product.tokens),
         tokens=tokens,
         layer=layer,
         gathered=gathered,
+        token_tiles=token_tiles,
     )
     launches.add(program, min(tiles, multiprocessors), multiplying)
     return launches, workspace_bytes
+
+
+def dequantized(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if not is_readable(weight, dense=False) or scale.stride() != (1, 0):
+        return portable.dequantized(weight, scale, dtype)
+    out = weight.new_empty(weight.shape, dtype=dtype)
+    _dequantising(weight.get_device(), dtype, *weight.shape, weight.stride(0)).run((weight, scale, out))
+    return out
+
+
+@functools.lru_cache(maxsize=256)
+def _dequantising(device: int, dtype: torch.dtype, features: int, width: int, row_stride: int) -> Launches:
+    names, program = ("weight", "scale", "out"), programs.dequantise_program(target_for(device), dtype)
+    weight, scales, out = map(Address, names)
+    params = structs.DequantiseParams(weight, scales, out, row_stride, features, width)
+    launches = Launches(device, names)
+    launches.add(program, ceil_div(features * width // 8, program.threads), params)
+    return launches

@@ -2,7 +2,8 @@
 #pragma once
 #include "../common/fragment.cuh"
 
-constexpr int kPieceWidth = 16;
+constexpr int kPieceWidth = 16, kWindow = 128;  // the columns that a thread takes at once, and that a tile does
+constexpr bool kGrouped = GROUPED;
 
 // Sixteen neighbouring activations.
 struct alignas(16) Piece {
@@ -11,13 +12,48 @@ struct alignas(16) Piece {
 
 INLINE float widened(Element::Bits bits) { return Element::unpack(Element::join(bits, bits)).x; }
 
+INLINE int sum_up_to_lane(int value) {
+  CUTE_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// Neighbouring tokens of one group. There may be none.
+struct TokenTile {
+  int index, first, end, group;
+};
+
 struct Tokens {
   const char* input;
   int64_t input_stride;    // in bytes
   int8_t* levels;          // (count, padded_width): the inliers, and 0 elsewhere
   uint16_t* outlier_bits;  // (count, padded_width / 16)
   float* scales;           // what one level is worth in each token
-  int count, width, padded_width;
+  const int*
+      group_ends;  // if kGrouped, the tokens are sorted into groups with a weight each, such as a mixture's experts
+  int count, width, padded_width, groups;
+
+  // For a whole warp. The host launches as many tiles as any sizes of the groups could need.
+  INLINE TokenTile tile(int index, int size) const {
+    return kGrouped ? grouped_tile(index, size) : TokenTile{index, index * size, min(index * size + size, count)};
+  }
+
+  INLINE TokenTile grouped_tile(int index, int size) const {
+    CUTE_NO_UNROLL for (int base = 0, rest = index; base < groups; base += 32) {
+      auto end_of = [&](int group) { return group < 0 ? 0 : clamp(group_ends[min(group, groups - 1)], 0, count); };
+      const int start = end_of(base + lane() - 1), end = end_of(base + lane());
+      const int own = (max(end - start, 0) + size - 1) / size, running = sum_up_to_lane(own);
+      if (const unsigned beyond = __ballot_sync(kWholeWarp, rest < running)) {
+        auto owners = [&](int value) { return __shfl_sync(kWholeWarp, value, __ffs(beyond) - 1); };
+        const int first = start + (rest - running + own) * size;
+        return {index, owners(first), owners(min(first + size, end)), base + __ffs(beyond) - 1};
+      }
+      rest -= __shfl_sync(kWholeWarp, running, 31);
+    }
+    return {index};
+  }
 
   INLINE const Element::Bits* row(int token) const {
     return reinterpret_cast<const Element::Bits*>(input + token * input_stride);
@@ -36,18 +72,19 @@ struct Affine {
 };
 
 struct Layer {
-  const int8_t* weight;  // (features, width)
+  const int8_t* weight;  // (groups, features, width)
   const float* scales;
   const void* bias;  // may be null
   Element::Bits* out;
   int features, bias_is_float32;
 
-  // Both take a feature beyond the last, as a tile that overhangs has, for the last.
-  INLINE const int8_t* row(int feature, int width) const {
-    return weight + int64_t(min(feature, features - 1)) * width;
+  // It takes a feature beyond the last, as a tile that overhangs has, for the last.
+  INLINE int place(int group, int feature) const { return group * features + min(feature, features - 1); }
+  INLINE const int8_t* row(int group, int feature, int width) const {
+    return weight + int64_t(place(group, feature)) * width;
   }
-  INLINE Affine affine(int feature) const {
-    feature = min(feature, features - 1);
+  INLINE Affine affine(int group, int feature) const {
+    feature = place(group, feature);
     if (!bias) return {scales[feature], 0};
     if (bias_is_float32) return {scales[feature], static_cast<const float*>(bias)[feature]};
     return {scales[feature], widened(static_cast<const Element::Bits*>(bias)[feature])};
@@ -60,13 +97,19 @@ struct Layer {
   }
 };
 
+struct OutlierList {
+  int steps;
+  int by_windows;  // whether each step's columns lie in one window, so that its weights can come as a tile
+};
+
 // The columns in which any token of a tile has an outlier, and the tokens' outliers in those columns.
 struct Gathered {
-  static constexpr int kStep = 64;  // lists are filled up to a multiple of this, with column 0 and values of 0
+  // A step's columns ascend. It is filled up with the first column of its window, or of all, and values of 0.
+  static constexpr int kStep = 64;
 
-  uint16_t* values;  // (kTerms, tokens, padded_width)
-  int* columns;      // (tiles, padded_width)
-  int* steps;        // (tiles)
+  uint16_t* values;    // (kTerms, tokens, padded_width)
+  int* columns;        // (tiles, padded_width)
+  OutlierList* lists;  // (tiles)
 };
 
 // Outliers are multiplied in 16 bits, which hold any int8 weight exactly. A float32 is the sum of three bfloat16 terms.

@@ -8,7 +8,7 @@ import torch
 
 from ...block_lists import ceil_div
 from ...int8.portable import MAX_IN_FEATURES, SMALLEST_ABSMAX
-from ..common import SM90A, make_program
+from ..common import SM90A, make_program, round_up
 from ..jit.compiler import Program, Target
 from . import structs
 
@@ -44,44 +44,66 @@ SPLIT_WIDTH, WHOLE_WIDTH = Streaming(2, 4, 1, 8, 2, resident_blocks=1), Streamin
 TILES = Tiled(64, 32), Tiled(64, 64), Tiled(64, 128), Tiled(128, 128), Tiled(128, 256)
 
 
+TUNE = {"PREFETCH_LINES": 16, "PREFETCH_BLOCKS": 528}
+
+
 @functools.lru_cache(maxsize=1024)
-def choose_product(target: Target, tokens: int, features: int, multiprocessors: int) -> Streaming | Tiled:
+def choose_product(
+    target: Target, tokens: int, features: int, multiprocessors: int, groups: int = 1
+) -> Streaming | Tiled:
+    """`groups` share the tokens, unevenly."""
+    if (groups := min(groups, tokens)) > 1:
+        tokens = 3 * tokens // (2 * groups)
     # Beyond 16 tokens, reading them again for every few features costs more than the tiled kernel's extra launch.
     if tokens <= 16:
         return ONE_FRAGMENT if tokens <= 8 else TWO_FRAGMENTS
+
+    def tile_count(product: Streaming | Tiled) -> int:
+        return groups * ceil_div(tokens, product.tokens) * ceil_div(features, product.features)
+
     if target != SM90A:
-        fills_the_card = tile_count(WHOLE_WIDTH, tokens, features) > multiprocessors
-        return WHOLE_WIDTH if fills_the_card and tokens > 32 else SPLIT_WIDTH
+        return WHOLE_WIDTH if tile_count(WHOLE_WIDTH) > multiprocessors and tokens > 32 else SPLIT_WIDTH
     # A tile's time follows the rows that it loads from L2, not its products.
-    return min(TILES, key=lambda tile: ceil_div(tile_count(tile, tokens, features), multiprocessors) * sum(tile))
+    return min(TILES, key=lambda tile: ceil_div(tile_count(tile), multiprocessors) * sum(tile))
 
 
-def tile_count(product: Streaming | Tiled, tokens: int, features: int) -> int:
-    return ceil_div(tokens, product.tokens) * ceil_div(features, product.features)
+def most_token_tiles(tokens: int, tile_tokens: int, groups: int) -> int:
+    """However the tokens fall into groups."""
+    return min(groups, tokens) + max(0, tokens - groups) // tile_tokens
 
 
-def gathering_tokens(tokens: int, tile_tokens: int, idle_multiprocessors: int) -> int:
-    """Tokens in one block. A product that leaves multiprocessors idle starts sooner if the gathering keeps to those."""
-    fitting = (size for size in (32, 64, 128, 256) if ceil_div(tokens, size) <= idle_multiprocessors)
-    return next((size for size in fitting if size <= tile_tokens), 32)
+def gathering(token_tiles: int, tile_tokens: int, idle_multiprocessors: int) -> tuple[int, int]:
+    """The tokens of one block, and how many blocks share those.
+
+    A product that leaves multiprocessors idle starts sooner if the gathering keeps to those.
+    """
+    sizes = [size for size in (32, 64, 128, 256) if size <= tile_tokens]
+    size = next((size for size in sizes if token_tiles * tile_tokens // size <= idle_multiprocessors), 32)
+    most_blocks = idle_multiprocessors if idle_multiprocessors > 0 else 32
+    return size, max(1, min(8, most_blocks // (token_tiles * tile_tokens // size)))
 
 
 def every_program(target: Target, dtype: torch.dtype) -> list[Program]:
-    """All that calls of any size can need."""
+    """All that calls of any size can need, with groups and without."""
     products = ONE_FRAGMENT, TWO_FRAGMENTS, *(TILES if target == SM90A else (SPLIT_WIDTH, WHOLE_WIDTH))
-    steps = (quantise_program, gather_program) if target == SM90A else (quantise_program,)
-    return [*(step(target, dtype) for step in steps), *(product_program(target, dtype, p) for p in products)]
+    programs = [quantise_program(target, dtype), dequantise_program(target, dtype)]
+    for grouped in (False, True):
+        programs += [gather_program(target, dtype, grouped)] * (target == SM90A)
+        programs += [product_program(target, dtype, product, grouped) for product in products]
+    return programs
 
 
-def _program(name: str, target: Target, dtype: torch.dtype, detail: str = "", **macros: Any) -> Program:
+def _program(
+    name: str, target: Target, dtype: torch.dtype, grouped: bool = False, detail: str = "", **macros: Any
+) -> Program:
     return make_program(
         Path(__file__).with_name(f"{name}.cu"),
         f"int8_{name}",
         getattr(structs, f"{name.title()}Params"),
         target,
         dtype,
-        f"the {target} int8 {name} kernel for {dtype}{detail}",
-        {"OUTLIER": "F16" if dtype == torch.float16 else "BF16", **macros},
+        f"the {target} int8 {name} kernel for {dtype}{' in groups' * grouped}{detail}",
+        {"OUTLIER": "F16" if dtype == torch.float16 else "BF16", "GROUPED": int(grouped), **macros},
         macros["THREADS"],
         macros.get("SHARED_BYTES", 0),
     )
@@ -93,24 +115,31 @@ def quantise_program(target: Target, dtype: torch.dtype) -> Program:
 
 
 @functools.cache
-def gather_program(target: Target, dtype: torch.dtype) -> Program:
-    return _program("gather", target, dtype, THREADS=1024, MAX_WIDTH=MAX_IN_FEATURES)
+def dequantise_program(target: Target, dtype: torch.dtype) -> Program:
+    return _program("dequantise", target, dtype, THREADS=256)
 
 
 @functools.cache
-def product_program(target: Target, dtype: torch.dtype, product: Streaming | Tiled) -> Program:
+def gather_program(target: Target, dtype: torch.dtype, grouped: bool = False) -> Program:
+    return _program("gather", target, dtype, grouped, THREADS=1024, MAX_WIDTH=MAX_IN_FEATURES)
+
+
+@functools.cache
+def product_program(target: Target, dtype: torch.dtype, product: Streaming | Tiled, grouped: bool = False) -> Program:
     detail = f", in tiles of {product.features} features × {product.tokens} tokens"
     if isinstance(product, Streaming):
         macros = {name.upper(): value for name, value in product._asdict().items()}
-        return _program("streaming", target, dtype, detail, THREADS=32 * product.groups * product.splits, **macros)
-    stage_bytes, consumers = 128 * (product.features + product.tokens), product.features // 64
+        return _program(
+            "streaming", target, dtype, grouped, detail, **TUNE, THREADS=32 * product.groups * product.splits, **macros
+        )
+    stage_bytes, consumers = 128 * (product.features + product.tokens) + 256, product.features // 64
     stages = min(12, (target.shared_limit - 1024) // stage_bytes)
     return _program(
-        *("tiled", target, dtype, detail),
+        *("tiled", target, dtype, grouped, detail),
         THREADS=128 * (consumers + 1),
         CONSUMERS=consumers,
         EVICTS_FIRST=int(consumers == 1),
         TILE_TOKENS=product.tokens,
         STAGES=stages,
-        SHARED_BYTES=stages * stage_bytes + 1024,
+        SHARED_BYTES=round_up(stages * stage_bytes + 256, 1024),
     )

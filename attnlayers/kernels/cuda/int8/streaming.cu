@@ -11,6 +11,7 @@ constexpr int kChunkWidth = 4 * kPieceWidth;
 struct Params {
   Tokens tokens;
   Layer layer;
+  int token_tiles;
 };
 
 struct alignas(16) Bytes {
@@ -36,12 +37,12 @@ struct Chunk {
   Bytes weights[FEATURE_TILES][2] = {}, levels[TOKEN_TILES] = {};
   uint32_t outlier_bits[TOKEN_TILES] = {};
 
-  INLINE void load(const Params& p, int feature, int token, int column) {
+  INLINE void load(const Params& p, const TokenTile& tile, int feature, int token, int column) {
     if (column >= p.tokens.width) return;
     CUTE_UNROLL for (int i = 0; i < 2 * FEATURE_TILES; ++i) weights[i / 2][i % 2] =
-        stream(p.layer.row(feature + 8 * i, p.tokens.width) + column);
+        stream(p.layer.row(tile.group, feature + 8 * i, p.tokens.width) + column);
     CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j) {
-      if (token + 8 * j >= p.tokens.count) continue;
+      if (token + 8 * j >= tile.end) continue;
       levels[j] = *reinterpret_cast<const Bytes*>(p.tokens.levels_at(token + 8 * j, column));
       outlier_bits[j] = *p.tokens.bits_at(token + 8 * j, column);
     }
@@ -123,14 +124,25 @@ struct Totals {
   }
 };
 
+// The first weights are on their way while the tokens are quantised.
+INLINE void prefetch_weights(const Params& p, int group, int first_feature) {
+  constexpr int kLines = PREFETCH_LINES;  // of each row
+  CUTE_UNROLL for (int line = threadIdx.x; line < kFeatures * kLines; line += THREADS) {
+    const int8_t* row = p.layer.row(group, first_feature + line / kLines, p.tokens.width);
+    if (line % kLines * 128 < p.tokens.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + line % kLines * 128));
+  }
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_int8_streaming(
     const __grid_constant__ Params p) {
   __shared__ Totals totals;
-  const int token_tiles = (p.tokens.count + kTokens - 1) / kTokens;
-  const int first_token = blockIdx.x % token_tiles * kTokens, first_feature = blockIdx.x / token_tiles * kFeatures;
-  const int warp = uniform(threadIdx.x / 32), group = warp / SPLITS, split = warp % SPLITS;
   // The kernel before this one only quantises, and lets this one start once all earlier work is done.
-  const Affine affine = p.layer.affine(first_feature + threadIdx.x % kFeatures);
+  const TokenTile tile = p.tokens.tile(blockIdx.x % p.token_tiles, kTokens);
+  if (tile.first >= tile.end) return grid_dependency_wait();
+  const int first_token = tile.first, first_feature = blockIdx.x / p.token_tiles * kFeatures;
+  const int warp = uniform(threadIdx.x / 32), group = warp / SPLITS, split = warp % SPLITS;
+  if (HOPPER && blockIdx.x < PREFETCH_BLOCKS) prefetch_weights(p, tile.group, first_feature);
+  const Affine affine = p.layer.affine(tile.group, first_feature + threadIdx.x % kFeatures);
   totals.clear();
   __syncthreads();
   grid_dependency_wait();
@@ -141,7 +153,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
   CUTE_NO_UNROLL for (int start = split * kStepWidth; start < p.tokens.width; start += SPLITS * kStepWidth) {
     const int column = start + lane() % 4 * kPieceWidth;
     Chunk chunks[CHUNKS];
-    CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c) chunks[c].load(p, feature, token, column + c * kChunkWidth);
+    CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c) chunks[c].load(p, tile, feature, token, column + c * kChunkWidth);
     CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c) sums.add_inliers(chunks[c]);
     CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c)
         sums.add_outliers(chunks[c], p.tokens, token, column + c * kChunkWidth);
@@ -152,7 +164,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
   static_assert(THREADS % kFeatures == 0);
   const int column = threadIdx.x % kFeatures;
   if (first_feature + column >= p.layer.features) return;
-  for (int row = threadIdx.x / kFeatures; row < min(kTokens, p.tokens.count - first_token); row += THREADS / kFeatures)
+  for (int row = threadIdx.x / kFeatures; row < tile.end - first_token; row += THREADS / kFeatures)
     p.layer.store(first_token + row, first_feature + column,
                   affine(totals.sum(row, column, p.tokens.scales[first_token + row])));
 }

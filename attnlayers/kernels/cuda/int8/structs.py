@@ -11,9 +11,11 @@ class Tokens(NamedTuple):
     levels: Pointer
     outlier_bits: Pointer
     scales: Pointer
+    group_ends: Pointer
     count: int  # type: ignore[assignment]
     width: int
     padded_width: int
+    groups: int
 
 
 class Layer(NamedTuple):
@@ -28,7 +30,7 @@ class Layer(NamedTuple):
 class Gathered(NamedTuple):
     values: Pointer
     columns: Pointer
-    steps: Pointer
+    lists: Pointer
 
 
 class QuantiseParams(NamedTuple):
@@ -42,11 +44,13 @@ class GatherParams(NamedTuple):
     gathered: Gathered
     block_tokens: int
     tile_tokens: int
+    splits: int
 
 
 class StreamingParams(NamedTuple):
     tokens: Tokens
     layer: Layer
+    token_tiles: int
 
 
 class TiledParams(NamedTuple):
@@ -56,3 +60,13 @@ class TiledParams(NamedTuple):
     tokens: Tokens
     layer: Layer
     gathered: Gathered
+    token_tiles: int
+
+
+class DequantiseParams(NamedTuple):
+    weight: Pointer
+    scales: Pointer
+    out: Pointer
+    row_stride: Int64
+    features: int
+    width: int

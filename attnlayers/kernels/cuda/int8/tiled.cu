@@ -7,7 +7,7 @@
 #include "../common/wgmma.cuh"
 #include "operands.cuh"
 
-constexpr int kFeatures = 64 * CONSUMERS, kTokens = TILE_TOKENS, kStepWidth = 128, kBandTiles = 8;
+constexpr int kFeatures = 64 * CONSUMERS, kTokens = TILE_TOKENS, kStepWidth = kWindow, kBandTiles = kGrouped ? 1 : 8;
 
 #define INTEGER_WGMMA_NAME(N) gmma::MMA_64x##N##x32_S32S8S8_SS_TN
 #define INTEGER_WGMMA(N) INTEGER_WGMMA_NAME(N)
@@ -19,33 +19,40 @@ struct Params {
   Tokens tokens;
   Layer layer;
   Gathered gathered;
+  int token_tiles;
 };
 
 struct Shared {
   Tile<kFeatures, 64, 64> weights[STAGES];
-  Tile<kTokens, 64, 64> tokens[STAGES];  // levels, or outliers
+  Tile<kTokens, 64, 64> tokens[STAGES];              // levels, or outliers
+  alignas(16) int columns[STAGES][Gathered::kStep];  // of the outliers, if the weights are their window
   Pipeline<STAGES> pipeline;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 struct Job {
-  int feature, token, token_tile;
+  int feature;
+  TokenTile tokens;
 
-  INLINE int outlier_steps(const Params& p) const {
+  INLINE OutlierList outliers(const Params& p) const {
     grid_dependency_wait();
-    return p.gathered.steps[token_tile];
+    return p.gathered.lists[tokens.index];
+  }
+  INLINE const int* outlier_columns(const Params& p, int step) const {
+    return p.gathered.columns + int64_t(tokens.index) * p.tokens.padded_width + step * Gathered::kStep;
   }
 };
 
 // Jobs go through all the features for one band of tokens, which stays in L2, and then through the next band.
 template <class Work>
 INLINE void for_each_job(const Params& p, Work work) {
-  const int token_tiles = (p.tokens.count + kTokens - 1) / kTokens;
-  const int feature_tiles = (p.layer.features + kFeatures - 1) / kFeatures;
+  const int token_tiles = p.token_tiles, feature_tiles = (p.layer.features + kFeatures - 1) / kFeatures;
   CUTE_NO_UNROLL for (int job = blockIdx.x; job < token_tiles * feature_tiles; job += gridDim.x) {
     const int band_start = job / (kBandTiles * feature_tiles) * kBandTiles, in_band = job - band_start * feature_tiles;
     const int band_tiles = min(kBandTiles, token_tiles - band_start), token_tile = band_start + in_band % band_tiles;
-    work(Job{in_band / band_tiles * kFeatures, token_tile * kTokens, token_tile});
+    const TokenTile tokens = p.tokens.tile(token_tile, kTokens);
+    if (kGrouped && tokens.first >= tokens.end) break;
+    work(Job{in_band / band_tiles * kFeatures, tokens});
   }
 }
 
@@ -53,30 +60,60 @@ INLINE void load(const Params& p, Shared& shared) {
   auto& pipeline = shared.pipeline;
   unsigned turn = 0;
   for_each_job(p, [&](const Job& job) {
+    auto load_window = [&](int column) {
+      shared.weights[pipeline.slot(turn)].load(p.weight, pipeline.full_barrier(turn), 0, job.tokens.group, job.feature,
+                                               column / 2);
+    };
     CUTE_NO_UNROLL for (int column = 0; column < p.tokens.width; column += kStepWidth, ++turn) {
       pipeline.producer_acquire(turn);
-      shared.weights[pipeline.slot(turn)].load(p.weight, pipeline.full_barrier(turn), 0, 0, job.feature, column / 2);
-      shared.tokens[pipeline.slot(turn)].load(p.levels, pipeline.full_barrier(turn), 0, 0, job.token, column / 2);
+      load_window(column);
+      shared.tokens[pipeline.slot(turn)].load(p.levels, pipeline.full_barrier(turn), 0, 0, job.tokens.first,
+                                              column / 2);
     }
-    const int outlier_loads = job.outlier_steps(p) * kTerms;
-    CUTE_NO_UNROLL for (int i = 0; i < outlier_loads; ++i, ++turn) {
-      pipeline.producer_acquire(turn);
-      shared.tokens[pipeline.slot(turn)].load(p.outliers, pipeline.full_barrier(turn), 0, i % kTerms, job.token,
-                                              i / kTerms * Gathered::kStep);
-      pipeline.producer_commit(turn);  // in place of the weights
+    const OutlierList list = job.outliers(p);
+    CUTE_NO_UNROLL for (int step = 0, first_columns; step < list.steps; ++step) {
+      if (list.by_windows && step % 32 == 0)
+        first_columns = *job.outlier_columns(p, min(step + lane(), list.steps - 1));
+      CUTE_UNROLL for (int term = 0; term < kTerms; ++term, ++turn) {
+        pipeline.producer_acquire(turn);
+        Barrier& filled = pipeline.full_barrier(turn);
+        shared.tokens[pipeline.slot(turn)].load(p.outliers, filled, 0, term, job.tokens.first, step * Gathered::kStep);
+        if (!list.by_windows || term > 0) {
+          pipeline.producer_commit(turn);  // in place of the weights
+          continue;
+        }
+        const int window = __shfl_sync(kWholeWarp, first_columns, step % 32) / kWindow * kWindow;
+        if (cute::elect_one_sync()) {
+          auto& columns = shared.columns[pipeline.slot(turn)];
+          filled.expect_transaction(sizeof(columns));
+          cute::SM90_BULK_COPY_G2S::copy(job.outlier_columns(p, step), reinterpret_cast<uint64_t*>(&filled), columns,
+                                         sizeof(columns));
+        }
+        load_window(window);
+      }
     }
   });
 }
 
-// A warp's 16 features in one step's outlier columns, read where they lie, so that no copy of the weights is made.
+// A warp's 16 features in one step's outlier columns. No copy of the weights is made for them.
 struct OutlierWeights {
   int8_t bytes[Gathered::kStep / 2];
 
+  INLINE void pick(const Shared& shared, int slot, int first_row) {
+    const char* row = shared.weights[slot].slabs[0] + (first_row + fragment_row(0)) * kWindow;
+    const int swizzle = 16 * fragment_row(0);
+    CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 2; i += 4) {
+      const int2 columns = *reinterpret_cast<const int2*>(shared.columns[slot] + fragment_column(i));
+      const char *even = row + (columns.x & kWindow - 1 ^ swizzle), *odd = row + (columns.y & kWindow - 1 ^ swizzle);
+      bytes[i] = *even, bytes[i + 1] = *odd, bytes[i + 2] = even[8 * kWindow], bytes[i + 3] = odd[8 * kWindow];
+    }
+  }
+
   INLINE void fetch(const Params& p, const Job& job, int feature, int step) {
-    const int* list = p.gathered.columns + int64_t(job.token_tile) * p.tokens.padded_width + step * Gathered::kStep;
+    const int* list = job.outlier_columns(p, step);
     CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 2; i += 2) {
       const int2 columns = *reinterpret_cast<const int2*>(list + fragment_column(i));
-      const int8_t* row = p.layer.row(feature + fragment_row(half_of(i)), p.tokens.width);
+      const int8_t* row = p.layer.row(job.tokens.group, feature + fragment_row(half_of(i)), p.tokens.width);
       bytes[i] = row[columns.x], bytes[i + 1] = row[columns.y];
     }
   }
@@ -94,8 +131,9 @@ struct Consumer {
 
   INLINE void run(const Job& job) {
     const int feature = job.feature + 16 * warp;
-    const Affine affine[2] = {p.layer.affine(feature + fragment_row(0)), p.layer.affine(feature + fragment_row(1))};
-    const float* scales = p.tokens.scales + job.token;
+    auto affine_of = [&](int half) { return p.layer.affine(job.tokens.group, feature + fragment_row(half)); };
+    const Affine affine[2] = {affine_of(0), affine_of(1)};
+    const float* scales = p.tokens.scales + job.tokens.first;
     asm volatile("prefetch.global.L1 [%0];" ::"l"(scales + lane() * kTokens / 32));
 
     uint32_t integers[kTokens / 2];
@@ -104,11 +142,11 @@ struct Consumer {
     int issued = 1;
     issue_inliers(integers, false);
     CUTE_NO_UNROLL for (; issued < steps - 6; ++issued) add_inliers(integers);
-    const int found_steps = job.outlier_steps(p);
+    const OutlierList found = job.outliers(p);
     CUTE_NO_UNROLL for (; issued < steps - 3; ++issued) add_inliers(integers);
     OutlierWeights weights;
-    const int outlier_steps = uniform(found_steps);
-    if (outlier_steps > 0) weights.fetch(p, job, feature, 0);
+    const OutlierList list = {uniform(found.steps), uniform(found.by_windows)};
+    if (list.steps > 0 && !list.by_windows) weights.fetch(p, job, feature, 0);
     CUTE_NO_UNROLL for (; issued < steps; ++issued) add_inliers(integers);
     cute::warpgroup_wait<0>();
     pin(integers);
@@ -116,16 +154,21 @@ struct Consumer {
 
     Fragment<kTokens> sums;
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; i += 2) {
-      const float2 scale = *reinterpret_cast<const float2*>(scales + fragment_column(i));
+      const float* two = scales + fragment_column(i);  // a group may start at an odd token
+      const float2 scale = kGrouped ? float2{two[0], two[1]} : *reinterpret_cast<const float2*>(two);
       sums[i] = int(integers[i]) * scale.x, sums[i + 1] = int(integers[i + 1]) * scale.y;
     }
-    CUTE_NO_UNROLL for (int step = 0; step < outlier_steps; ++step) {
+    if (list.by_windows) pick(weights, turn);
+    CUTE_NO_UNROLL for (int step = 0; step < list.steps; ++step) {
       uint32_t operand[Gathered::kStep / 4];
       weights.widen(operand);
       CUTE_UNROLL for (int term = 0; term < kTerms; ++term, ++turn) {
         shared.pipeline.consumer_wait(turn);
         issue_accumulate<OutlierMma>(sums, operand, shared.tokens[shared.pipeline.slot(turn)].summed_over_columns());
-        if (term == 0 && step + 1 < outlier_steps) weights.fetch(p, job, feature, step + 1);
+        if (term == kTerms - 1 && step + 1 < list.steps) {
+          if (list.by_windows) pick(weights, turn + 1);
+          else weights.fetch(p, job, feature, step + 1);
+        }
         cute::warpgroup_wait<0>();
         pin(sums);
         pin(operand);
@@ -133,10 +176,15 @@ struct Consumer {
       }
     }
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; ++i) sums[i] = affine[half_of(i)](sums[i]);
-    store(sums, feature, job.token);
+    store(sums, feature, job.tokens);
   }
 
  private:
+  INLINE void pick(OutlierWeights& weights, unsigned of_turn) const {
+    shared.pipeline.consumer_wait(of_turn);
+    weights.pick(shared, shared.pipeline.slot(of_turn), 16 * warp);
+  }
+
   INLINE void issue_inliers(uint32_t (&integers)[kTokens / 2], bool accumulate) {
     const int slot = shared.pipeline.slot(turn);
     shared.pipeline.consumer_wait(turn++);
@@ -151,27 +199,27 @@ struct Consumer {
     shared.pipeline.consumer_release(turn - 2);
   }
 
-  INLINE void store(const Fragment<kTokens>& values, int first_feature, int first_token) const {
+  INLINE void store(const Fragment<kTokens>& values, int first_feature, const TokenTile& tokens) const {
     const Layer& layer = p.layer;
     if constexpr (kElementBytes == 2) {
-      if (layer.features % 8 == 0) return store_transposed(values, first_feature, first_token);
+      if (layer.features % 8 == 0) return store_transposed(values, first_feature, tokens);
     }
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; ++i) {
-      const int token = first_token + fragment_column(i), feature = first_feature + fragment_row(half_of(i));
-      if (token < p.tokens.count && feature < layer.features) layer.store(token, feature, values[i]);
+      const int token = tokens.first + fragment_column(i), feature = first_feature + fragment_row(half_of(i));
+      if (token < tokens.end && feature < layer.features) layer.store(token, feature, values[i]);
     }
   }
 
   // Each thread ends up with eight neighbouring features of one token.
-  INLINE void store_transposed(const Fragment<kTokens>& values, int first_feature, int first_token) const {
+  INLINE void store_transposed(const Fragment<kTokens>& values, int first_feature, const TokenTile& tokens) const {
     const int feature = first_feature + lane() % 2 * 8;
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; i += 8) {
       uint32_t words[4];
       CUTE_UNROLL for (int w = 0; w < 4; ++w) words[w] =
           transposed(Outlier::pack(values[i + 2 * w], values[i + 2 * w + 1]));
       transpose_in_quad(words);
-      const int token = first_token + 2 * i + lane() % 4 / 2 * 8 + lane() / 4;
-      if (token < p.tokens.count && feature < p.layer.features)
+      const int token = tokens.first + 2 * i + lane() % 4 / 2 * 8 + lane() / 4;
+      if (token < tokens.end && feature < p.layer.features)
         *reinterpret_cast<uint4*>(p.layer.output(token, feature)) = {words[0], words[1], words[2], words[3]};
     }
   }

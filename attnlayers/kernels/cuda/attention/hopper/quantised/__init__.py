@@ -1,0 +1,1 @@
+"""The forward pass with both products in 8 bits."""
