@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import current_gpu, is_watched
+from .._torch_private import bare_apply, current_gpu, is_watched
 from .._torch_private import empty_on_current_gpu as empty
 from ..backends._plans import keep
 from ..backends._spec import layouts_of
 from ..kernels.cuda.int8 import launch
-from ..kernels.int8.operators import has_kernels
+from ..kernels.int8.operators import float_product, has_kernels, linear_backward
 
 
 def signature_of(tensors: tuple[Any, ...], threshold: float | None, outliers: str) -> Hashable | None:
@@ -26,13 +26,7 @@ def remember(signature: Hashable, tensors: tuple[Any, ...], threshold: float | N
     """After a checked call that gave `out`, if the kernels read its tensors as they are."""
     x, weight, scale, bias = tensors
     device, (features, width) = x.get_device(), weight.shape
-    if (
-        out.requires_grad
-        or out.numel() == 0
-        or out.dtype != x.dtype
-        or x.dtype == torch.float64
-        or scale.dtype != torch.float32
-    ):
+    if out.numel() == 0 or out.dtype != x.dtype or x.dtype == torch.float64 or scale.dtype != torch.float32:
         return
     if not (has_kernels(device) and device == current_gpu() and x.is_contiguous() and scale.is_contiguous()):
         return
@@ -50,4 +44,25 @@ def remember(signature: Hashable, tensors: tuple[Any, ...], threshold: float | N
         launches.run((*tensors, out, empty(*workspace)))
         return out
 
-    keep(signature, run)
+    keep(signature, (lambda tensors: _apply(*tensors, run)) if out.requires_grad else run)
+
+
+class _Product(torch.autograd.Function):
+    """The operator's gradient, without the dispatcher's time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, run: Any) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        return run((x, weight, scale, bias))
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        rows = grad_out.reshape(-1, grad_out.shape[-1])
+        is_plain = not (torch.is_grad_enabled() or is_watched() or layouts_of((rows,)) is None)
+        grad_x, _, _, grad_bias, *_ = (
+            linear_backward(ctx, rows, float_product) if is_plain else linear_backward(ctx, rows)
+        )
+        return None if grad_x is None else grad_x.view(*grad_out.shape[:-1], -1), None, None, grad_bias, None
+
+
+_apply = bare_apply(_Product)

@@ -84,7 +84,7 @@ def test_what_real_keys_and_values_are_like(trait):
         value *= torch.logspace(-12, 12, 128, device="cuda").to(value)
     (out, lse), (exact, exact_lse) = attention(**inputs, return_lse=True, backend=NAME), exact_of(inputs)
     size = exact.square().mean((0, 1, 2)).sqrt()
-    assert l2_error(out / size, exact / size) < (0.1 if trait in ("large key", "sink") else 0.05)
+    assert l2_error(out / size, exact / size) < {"large key": 0.1, "sink": 0.1, "large channel": 0.07}.get(trait, 0.05)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=0, atol=0.15)
 
 

@@ -81,7 +81,9 @@ def test_groups_match(product, dtype, sizes, features, outlier_share, by_column)
     layer, ends = (weight.view(-1, features, 400), scale.view(-1, features)), torch.tensor(sizes).cumsum(0)
     got = product(*on_gpu([x, *layer]), None, 6.0, by_column, ends.cuda())
     exact = portable.int8_linear(x.float(), *layer, None, 6.0, by_column, ends)
-    torch.testing.assert_close(got.cpu().float(), exact, rtol=2 * torch.finfo(dtype).eps, atol=2e-4)
+    magnitude = portable.int8_linear(x.float().abs(), layer[0].clamp(min=-127).abs(), layer[1], None, None, False, ends)
+    slack = 2e-6 * magnitude + 2 * torch.finfo(dtype).eps * exact.abs() + 1e-7
+    assert ((got.cpu().float() - exact).abs() <= slack).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -224,7 +224,12 @@ def test_a_call_like_an_earlier_one_notices_every_change(device):
         check(x)
         with torch.autocast(device, torch.bfloat16):
             assert layer(x).dtype == layer(x).dtype == torch.bfloat16
-    assert all(layer(x.requires_grad_()).requires_grad for _ in range(2))
+    layer.bias, upstream = nn.Parameter(torch.zeros(24, device=device)), torch.randn(2, 3, 24, device=device)
+    exact = (upstream.requires_grad_() @ (layer.weight * layer.weight_scale[:, None]), upstream.sum((0, 1)))
+    for twice in (False, False, True):
+        got = torch.autograd.grad(layer(x.requires_grad_()), (x, layer.bias), upstream, create_graph=twice)
+        torch.testing.assert_close(got, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(each[0].sum(), upstream) for each in (got, exact)))
 
 
 def test_lora_learns_over_frozen_int8_weights():

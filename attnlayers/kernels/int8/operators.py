@@ -47,7 +47,7 @@ def _real_linear(x: Tensor, *others: Any) -> Tensor:
     return (launch if x.is_cuda and has_kernels(x.get_device()) else portable).int8_linear(x, *others)
 
 
-def _real_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def float_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     if x.is_cuda and has_kernels(x.get_device()):
         return portable.float_product(x, weight, scale, launch.dequantized, _DEQUANTISED_BYTES // x.element_size())
     return portable.float_product(x, weight, scale)
@@ -60,7 +60,7 @@ def _real_grouped(x: Tensor, weight: Tensor, scale: Tensor, ends: Tensor, thresh
 def _real_grouped_product(x: Tensor, weight: Tensor, scale: Tensor, ends: Tensor) -> Tensor:
     out = x.new_zeros(x.shape[0], weight.shape[2])
     for group, tokens in portable.groups_of(ends):
-        out[tokens] = _real_product(x[tokens], weight[group], scale[group, :, None])
+        out[tokens] = float_product(x[tokens], weight[group], scale[group, :, None])
     return out
 
 
@@ -68,7 +68,7 @@ def _real_grouped_product(x: Tensor, weight: Tensor, scale: Tensor, ends: Tensor
 infer = _define("_int8_linear", _SIGNATURE, _real_linear, _fake_linear)
 train = _define("_int8_linear_train", _SIGNATURE, infer, _fake_linear)
 # An operator, so that a compiler cannot hold all the dequantised pieces at once.
-_float_product = _define("_int8_float_product", f"({_PRODUCT}) -> Tensor", _real_product, _fake_product)
+_float_product = _define("_int8_float_product", f"({_PRODUCT}) -> Tensor", float_product, _fake_product)
 _grouped = _define(
     "_int8_grouped",
     f"({_PRODUCT}, Tensor ends, float? threshold, bool by_column) -> Tensor",
@@ -106,10 +106,10 @@ def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:3])
 
 
-def _linear_backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def linear_backward(ctx: Any, grad_out: Tensor, product: Any = _float_product) -> tuple[Tensor | None, ...]:
     """The gradient of the dequantised layer: the rounding of `x` counts as the identity."""
     weight, scale = ctx.saved_tensors
-    grad_x = _float_product(grad_out, weight, scale[:, None]) if ctx.needs_input_grad[0] else None
+    grad_x = product(grad_out, weight, scale[:, None]) if ctx.needs_input_grad[0] else None
     grad_bias = grad_out.sum(0, dtype=torch.float32) if ctx.needs_input_grad[3] else None
     return grad_x, None, None, grad_bias, None, None
 
@@ -133,5 +133,5 @@ def _refuse_double_backward(ctx: Any, grad_out: Tensor) -> None:
 
 torch.library.register_autograd(_grouped, _grouped_backward, setup_context=_save_groups, lib=_library)
 torch.library.register_autograd(_grouped_product, _refuse_double_backward, lib=_library)
-torch.library.register_autograd(train, _linear_backward, setup_context=_save_weights, lib=_library)
+torch.library.register_autograd(train, linear_backward, setup_context=_save_weights, lib=_library)
 torch.library.register_autograd(_float_product, _product_backward, setup_context=_save_weights, lib=_library)

@@ -98,10 +98,12 @@ def float_product(
     at_once: int | None = None,
 ) -> Tensor:
     """`x @ (weight * scale)` in `x`'s dtype, with a few columns dequantised at a time."""
-    x, scale = x.detach().contiguous(), scale.expand_as(weight)
+    x, pieces = x.detach().contiguous(), row_slices(weight.T, at_once)
     out = x.new_empty(x.shape[0], weight.shape[1])
-    for columns in row_slices(weight.T, at_once):
-        torch.mm(x, widen(weight[:, columns], scale[:, columns], x.dtype), out=out[:, columns])
+    if len(pieces) == 1:
+        return torch.mm(x, widen(weight, scale, x.dtype), out=out)
+    for columns in pieces:
+        torch.mm(x, widen(weight[:, columns], scale.expand_as(weight)[:, columns], x.dtype), out=out[:, columns])
     return out
 
 

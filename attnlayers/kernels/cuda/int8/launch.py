@@ -137,19 +137,22 @@ def launches_of(call: Product, target: Target) -> tuple[Launches, int]:
     launches.add(programs.gather_program(target, dtype, grouped), blocks, gathering)
     multiplying = structs.TiledParams(
         weight=_matrix_map(Address("weight"), groups, features, width, product.features),
-        levels=_matrix_map(levels, 1, count, padded, product.tokens),
-        outliers=_matrix_map(values, terms, count, 2 * padded, product.tokens),
+        levels=_matrix_map(levels, 1, count, padded, product.tokens // product.cluster),
+        outliers=_matrix_map(values, terms, count, 2 * padded, product.tokens // product.cluster),
         tokens=tokens,
         layer=layer,
         gathered=gathered,
         token_tiles=token_tiles,
     )
-    launches.add(program, min(tiles, multiprocessors), multiplying)
+    clusters = min(
+        token_tiles * ceil_div(features, product.features * product.cluster), multiprocessors // product.cluster
+    )
+    launches.add(program, clusters * product.cluster, multiplying)
     return launches, workspace_bytes
 
 
 def dequantized(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    if not is_readable(weight, dense=False) or scale.stride() != (1, 0):
+    if not is_readable(weight, dense=False) or scale.stride(0) != 1 or scale.shape[1] * scale.stride(1) > 1:
         return portable.dequantized(weight, scale, dtype)
     out = weight.new_empty(weight.shape, dtype=dtype)
     _dequantising(weight.get_device(), dtype, *weight.shape, weight.stride(0)).run((weight, scale, out))

@@ -37,7 +37,8 @@ struct Tokens {
 
   // For a whole warp. The host launches as many tiles as any sizes of the groups could need.
   INLINE TokenTile tile(int index, int size) const {
-    return kGrouped ? grouped_tile(index, size) : TokenTile{index, index * size, min(index * size + size, count)};
+    if constexpr (kGrouped) return grouped_tile(index, size);
+    else return {index, index * size, min(index * size + size, count), 0};
   }
 
   INLINE TokenTile grouped_tile(int index, int size) const {
@@ -52,7 +53,7 @@ struct Tokens {
       }
       rest -= __shfl_sync(kWholeWarp, running, 31);
     }
-    return {index};
+    return {index, 0, 0, 0};
   }
 
   INLINE const Element::Bits* row(int token) const {
@@ -128,6 +129,12 @@ constexpr float kRounder = 0x1.8p23f;
 
 INLINE float small_integer_as_float(int value) { return __int_as_float(__float_as_int(kRounder) + value) - kRounder; }
 
-INLINE uint32_t weight_pair(int8_t low, int8_t high) {
-  return Outlier::pack(small_integer_as_float(low), small_integer_as_float(high));
+INLINE uint32_t weight_pair(int low, int high) {
+  if constexpr (cute::is_same_v<Outlier, BF16>)
+    return BF16::pack(small_integer_as_float(low), small_integer_as_float(high));
+  // In float16, 1024 plus a byte has that byte for its low bits.
+  constexpr uint32_t kZeros = 0x64806480;
+  uint32_t pair = __byte_perm(low, high, 0x4400) & 0x00ff00ff ^ kZeros;
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kZeros));
+  return pair;
 }

@@ -8,7 +8,7 @@ import torch
 
 from ...block_lists import ceil_div
 from ...int8.portable import MAX_IN_FEATURES, SMALLEST_ABSMAX
-from ..common import SM90A, make_program, round_up
+from ..common import SM90A, make_program
 from ..jit.compiler import Program, Target
 from . import structs
 
@@ -38,13 +38,15 @@ class Tiled(NamedTuple):
     features: int
     tokens: int
 
+    @property
+    def cluster(self) -> int:
+        return TUNE["cluster"] if self.features > 64 else 1
 
+
+TUNE = {"cluster": 1}
 ONE_FRAGMENT, TWO_FRAGMENTS = Streaming(1, 1, 1, 8, 2, resident_blocks=4), Streaming(2, 2, 1, 8, 2, resident_blocks=2)
 SPLIT_WIDTH, WHOLE_WIDTH = Streaming(2, 4, 1, 8, 2, resident_blocks=1), Streaming(2, 4, 4, 1, 2, resident_blocks=2)
 TILES = Tiled(64, 32), Tiled(64, 64), Tiled(64, 128), Tiled(128, 128), Tiled(128, 256)
-
-
-TUNE = {"PREFETCH_LINES": 16, "PREFETCH_BLOCKS": 528}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,16 +132,17 @@ def product_program(target: Target, dtype: torch.dtype, product: Streaming | Til
     if isinstance(product, Streaming):
         macros = {name.upper(): value for name, value in product._asdict().items()}
         return _program(
-            "streaming", target, dtype, grouped, detail, **TUNE, THREADS=32 * product.groups * product.splits, **macros
+            "streaming", target, dtype, grouped, detail, THREADS=32 * product.groups * product.splits, **macros
         )
-    stage_bytes, consumers = 128 * (product.features + product.tokens) + 256, product.features // 64
+    stage_bytes, consumers = 128 * (product.features + product.tokens), product.features // 64
     stages = min(12, (target.shared_limit - 1024) // stage_bytes)
     return _program(
         *("tiled", target, dtype, grouped, detail),
         THREADS=128 * (consumers + 1),
         CONSUMERS=consumers,
+        CLUSTER=product.cluster,
         EVICTS_FIRST=int(consumers == 1),
         TILE_TOKENS=product.tokens,
         STAGES=stages,
-        SHARED_BYTES=round_up(stages * stage_bytes + 256, 1024),
+        SHARED_BYTES=stages * stage_bytes + 1024,
     )

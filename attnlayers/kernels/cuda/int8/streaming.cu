@@ -79,7 +79,7 @@ struct Sums {
       uint32_t left[FEATURE_TILES][4];
       CUTE_UNROLL for (int i = 0; i < 4 * FEATURE_TILES; ++i) {
         const uint32_t two = chunk.weights[i / 4][i % 2].words[word] >> 16 * half_of(i);
-        left[i / 4][i % 4] = weight_pair(two, two >> 8);
+        left[i / 4][i % 4] = weight_pair(int8_t(two), int8_t(two >> 8));
       }
       CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j) {
         auto only_outliers = [&](int pair) {
@@ -124,15 +124,6 @@ struct Totals {
   }
 };
 
-// The first weights are on their way while the tokens are quantised.
-INLINE void prefetch_weights(const Params& p, int group, int first_feature) {
-  constexpr int kLines = PREFETCH_LINES;  // of each row
-  CUTE_UNROLL for (int line = threadIdx.x; line < kFeatures * kLines; line += THREADS) {
-    const int8_t* row = p.layer.row(group, first_feature + line / kLines, p.tokens.width);
-    if (line % kLines * 128 < p.tokens.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + line % kLines * 128));
-  }
-}
-
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_int8_streaming(
     const __grid_constant__ Params p) {
   __shared__ Totals totals;
@@ -141,7 +132,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
   if (tile.first >= tile.end) return grid_dependency_wait();
   const int first_token = tile.first, first_feature = blockIdx.x / p.token_tiles * kFeatures;
   const int warp = uniform(threadIdx.x / 32), group = warp / SPLITS, split = warp % SPLITS;
-  if (HOPPER && blockIdx.x < PREFETCH_BLOCKS) prefetch_weights(p, tile.group, first_feature);
   const Affine affine = p.layer.affine(tile.group, first_feature + threadIdx.x % kFeatures);
   totals.clear();
   __syncthreads();

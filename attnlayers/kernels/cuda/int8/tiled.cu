@@ -1,6 +1,7 @@
 // The product on wgmma, for many tokens. Features are the rows of a tile, and each consumer takes 64 of them.
 // The integer sums are rescaled in their registers, and the outliers' product is then added in floating point.
 // The kernel before this one only gathers, and lets this one start once the levels are ready. So the two overlap.
+#include <cute/arch/cluster_sm90.hpp>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "../common/tma_tile.cuh"
@@ -8,6 +9,9 @@
 #include "operands.cuh"
 
 constexpr int kFeatures = 64 * CONSUMERS, kTokens = TILE_TOKENS, kStepWidth = kWindow, kBandTiles = kGrouped ? 1 : 8;
+
+// Blocks that take neighbouring features of the same tokens. Each loads a share of those for all.
+constexpr int kCluster = CLUSTER;
 
 #define INTEGER_WGMMA_NAME(N) gmma::MMA_64x##N##x32_S32S8S8_SS_TN
 #define INTEGER_WGMMA(N) INTEGER_WGMMA_NAME(N)
@@ -24,8 +28,7 @@ struct Params {
 
 struct Shared {
   Tile<kFeatures, 64, 64> weights[STAGES];
-  Tile<kTokens, 64, 64> tokens[STAGES];              // levels, or outliers
-  alignas(16) int columns[STAGES][Gathered::kStep];  // of the outliers, if the weights are their window
+  Tile<kTokens, 64, 64> tokens[STAGES];  // levels, or outliers
   Pipeline<STAGES> pipeline;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -46,13 +49,14 @@ struct Job {
 // Jobs go through all the features for one band of tokens, which stays in L2, and then through the next band.
 template <class Work>
 INLINE void for_each_job(const Params& p, Work work) {
-  const int token_tiles = p.token_tiles, feature_tiles = (p.layer.features + kFeatures - 1) / kFeatures;
-  CUTE_NO_UNROLL for (int job = blockIdx.x; job < token_tiles * feature_tiles; job += gridDim.x) {
+  const int token_tiles = p.token_tiles,
+            feature_tiles = (p.layer.features + kCluster * kFeatures - 1) / (kCluster * kFeatures);
+  CUTE_NO_UNROLL for (int job = blockIdx.x / kCluster; job < token_tiles * feature_tiles; job += gridDim.x / kCluster) {
     const int band_start = job / (kBandTiles * feature_tiles) * kBandTiles, in_band = job - band_start * feature_tiles;
     const int band_tiles = min(kBandTiles, token_tiles - band_start), token_tile = band_start + in_band % band_tiles;
     const TokenTile tokens = p.tokens.tile(token_tile, kTokens);
     if (kGrouped && tokens.first >= tokens.end) break;
-    work(Job{in_band / band_tiles * kFeatures, tokens});
+    work(Job{int(in_band / band_tiles * kCluster + blockIdx.x % kCluster) * kFeatures, tokens});
   }
 }
 
@@ -64,47 +68,58 @@ INLINE void load(const Params& p, Shared& shared) {
       shared.weights[pipeline.slot(turn)].load(p.weight, pipeline.full_barrier(turn), 0, job.tokens.group, job.feature,
                                                column / 2);
     };
+    auto load_tokens = [&](const TensorMap& map, int term, int column) {
+      auto& tile = shared.tokens[pipeline.slot(turn)];
+      Barrier& filled = pipeline.full_barrier(turn);
+      if (kCluster == 1) return tile.load(map, filled, 0, term, job.tokens.first, column);
+      if (!cute::elect_one_sync()) return;
+      const int row = blockIdx.x % kCluster * (kTokens / kCluster);
+      filled.arrive_and_expect_tx(sizeof(tile));
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, reinterpret_cast<uint64_t*>(&filled), (1 << kCluster) - 1,
+                                             uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                             tile.slabs[0] + row * kWindow, column, job.tokens.first + row, term, 0);
+    };
     CUTE_NO_UNROLL for (int column = 0; column < p.tokens.width; column += kStepWidth, ++turn) {
       pipeline.producer_acquire(turn);
       load_window(column);
-      shared.tokens[pipeline.slot(turn)].load(p.levels, pipeline.full_barrier(turn), 0, 0, job.tokens.first,
-                                              column / 2);
+      load_tokens(p.levels, 0, column / 2);
     }
     const OutlierList list = job.outliers(p);
-    CUTE_NO_UNROLL for (int step = 0, first_columns; step < list.steps; ++step) {
+    CUTE_NO_UNROLL for (int step = 0, first_columns = 0; step < list.steps; ++step) {
       if (list.by_windows && step % 32 == 0)
         first_columns = *job.outlier_columns(p, min(step + lane(), list.steps - 1));
       CUTE_UNROLL for (int term = 0; term < kTerms; ++term, ++turn) {
         pipeline.producer_acquire(turn);
-        Barrier& filled = pipeline.full_barrier(turn);
-        shared.tokens[pipeline.slot(turn)].load(p.outliers, filled, 0, term, job.tokens.first, step * Gathered::kStep);
-        if (!list.by_windows || term > 0) {
-          pipeline.producer_commit(turn);  // in place of the weights
-          continue;
-        }
-        const int window = __shfl_sync(kWholeWarp, first_columns, step % 32) / kWindow * kWindow;
-        if (cute::elect_one_sync()) {
-          auto& columns = shared.columns[pipeline.slot(turn)];
-          filled.expect_transaction(sizeof(columns));
-          cute::SM90_BULK_COPY_G2S::copy(job.outlier_columns(p, step), reinterpret_cast<uint64_t*>(&filled), columns,
-                                         sizeof(columns));
-        }
-        load_window(window);
+        load_tokens(p.outliers, term, step * Gathered::kStep);
+        if (list.by_windows && term == 0)
+          load_window(__shfl_sync(kWholeWarp, first_columns, step % 32) / kWindow * kWindow);
+        else pipeline.producer_commit(turn);  // in place of the weights
       }
     }
   });
+  // The other blocks' consumers write to this one's barriers until they are done.
+  CUTE_NO_UNROLL for (int left = kCluster > 1 ? STAGES : 0; left > 0; --left) pipeline.producer_acquire(turn++);
 }
+
+using OutlierOperand = uint32_t[Gathered::kStep / 4];
 
 // A warp's 16 features in one step's outlier columns. No copy of the weights is made for them.
 struct OutlierWeights {
-  int8_t bytes[Gathered::kStep / 2];
+  int bytes[Gathered::kStep / 2];
 
-  INLINE void pick(const Shared& shared, int slot, int first_row) {
-    const char* row = shared.weights[slot].slabs[0] + (first_row + fragment_row(0)) * kWindow;
+  int2 coming;  // the lane's two columns of the next step to `pick`
+
+  INLINE void look_ahead(const Params& p, const Job& job, int step) {
+    coming = reinterpret_cast<const int2*>(job.outlier_columns(p, step))[lane()];
+  }
+
+  INLINE void pick(const char* window, int first_row) {
+    const int8_t* row = reinterpret_cast<const int8_t*>(window) + (first_row + fragment_row(0)) * kWindow;
+    const uint32_t own = __byte_perm(coming.x, coming.y, 0x40);
     const int swizzle = 16 * fragment_row(0);
     CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 2; i += 4) {
-      const int2 columns = *reinterpret_cast<const int2*>(shared.columns[slot] + fragment_column(i));
-      const char *even = row + (columns.x & kWindow - 1 ^ swizzle), *odd = row + (columns.y & kWindow - 1 ^ swizzle);
+      const uint32_t two = __shfl_sync(kWholeWarp, own, fragment_column(i) / 2);
+      const int8_t *even = row + (two & kWindow - 1 ^ swizzle), *odd = row + (two >> 8 & kWindow - 1 ^ swizzle);
       bytes[i] = *even, bytes[i + 1] = *odd, bytes[i + 2] = even[8 * kWindow], bytes[i + 3] = odd[8 * kWindow];
     }
   }
@@ -118,7 +133,7 @@ struct OutlierWeights {
     }
   }
 
-  INLINE void widen(uint32_t (&operand)[Gathered::kStep / 4]) const {
+  INLINE void widen(OutlierOperand& operand) const {
     CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 4; ++i) operand[i] = weight_pair(bytes[2 * i], bytes[2 * i + 1]);
   }
 };
@@ -146,11 +161,12 @@ struct Consumer {
     CUTE_NO_UNROLL for (; issued < steps - 3; ++issued) add_inliers(integers);
     OutlierWeights weights;
     const OutlierList list = {uniform(found.steps), uniform(found.by_windows)};
-    if (list.steps > 0 && !list.by_windows) weights.fetch(p, job, feature, 0);
+    if (list.by_windows) weights.look_ahead(p, job, 0);
+    else if (list.steps > 0) weights.fetch(p, job, feature, 0);
     CUTE_NO_UNROLL for (; issued < steps; ++issued) add_inliers(integers);
     cute::warpgroup_wait<0>();
     pin(integers);
-    shared.pipeline.consumer_release(turn - 1);
+    release(turn - 1);
 
     Fragment<kTokens> sums;
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; i += 2) {
@@ -158,31 +174,45 @@ struct Consumer {
       const float2 scale = kGrouped ? float2{two[0], two[1]} : *reinterpret_cast<const float2*>(two);
       sums[i] = int(integers[i]) * scale.x, sums[i + 1] = int(integers[i + 1]) * scale.y;
     }
-    if (list.by_windows) pick(weights, turn);
-    CUTE_NO_UNROLL for (int step = 0; step < list.steps; ++step) {
-      uint32_t operand[Gathered::kStep / 4];
-      weights.widen(operand);
+    auto pick = [&](int step, unsigned of_turn) {
+      shared.pipeline.consumer_wait(of_turn);
+      weights.pick(shared.weights[shared.pipeline.slot(of_turn)].slabs[0], 16 * warp);
+      weights.look_ahead(p, job, min(step + 1, list.steps - 1));
+    };
+    if (list.by_windows) pick(0, turn);
+    // One step's weights are made ready while the product of the step before it runs.
+    auto add_outliers = [&](int step, OutlierOperand& operand, OutlierOperand& next) {
       CUTE_UNROLL for (int term = 0; term < kTerms; ++term, ++turn) {
         shared.pipeline.consumer_wait(turn);
         issue_accumulate<OutlierMma>(sums, operand, shared.tokens[shared.pipeline.slot(turn)].summed_over_columns());
         if (term == kTerms - 1 && step + 1 < list.steps) {
-          if (list.by_windows) pick(weights, turn + 1);
+          if (list.by_windows) pick(step + 1, turn + 1);
           else weights.fetch(p, job, feature, step + 1);
+          weights.widen(next);
+          pin(next);
+          shared.pipeline.consumer_wait(turn);  // returns at once, but keeps ptxas from widening after the product
         }
         cute::warpgroup_wait<0>();
         pin(sums);
         pin(operand);
-        shared.pipeline.consumer_release(turn);
+        release(turn);
       }
+    };
+    OutlierOperand even, odd;
+    if (list.steps > 0) weights.widen(even);
+    CUTE_NO_UNROLL for (int step = 0; step < list.steps; step += 2) {
+      add_outliers(step, even, odd);
+      if (step + 1 < list.steps) add_outliers(step + 1, odd, even);
     }
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; ++i) sums[i] = affine[half_of(i)](sums[i]);
     store(sums, feature, job.tokens);
   }
 
  private:
-  INLINE void pick(OutlierWeights& weights, unsigned of_turn) const {
-    shared.pipeline.consumer_wait(of_turn);
-    weights.pick(shared, shared.pipeline.slot(of_turn), 16 * warp);
+  INLINE void release(unsigned of_turn) const {
+    if (kCluster == 1) return shared.pipeline.consumer_release(of_turn);
+    __syncwarp();
+    shared.pipeline.empty_barriers[shared.pipeline.slot(of_turn)].arrive(lane(), lane() < kCluster);
   }
 
   INLINE void issue_inliers(uint32_t (&integers)[kTokens / 2], bool accumulate) {
@@ -196,7 +226,7 @@ struct Consumer {
   INLINE void add_inliers(uint32_t (&integers)[kTokens / 2]) {
     issue_inliers(integers, true);
     cute::warpgroup_wait<1>();
-    shared.pipeline.consumer_release(turn - 2);
+    release(turn - 2);
   }
 
   INLINE void store(const Fragment<kTokens>& values, int first_feature, const TokenTile& tokens) const {
@@ -225,15 +255,20 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_int8_tiled(const __grid_constant__ Params p) {
+extern "C" __global__
+#if CLUSTER > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+    __launch_bounds__(THREADS, 1) void attnlayers_int8_tiled(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     p.weight.prefetch(), p.levels.prefetch(), p.outliers.prefetch();
-    shared.pipeline.init(2, 4 * CONSUMERS);
+    shared.pipeline.init(2, 4 * CONSUMERS * kCluster);
     cutlass::arch::fence_barrier_init();
   }
-  __syncthreads();
+  if constexpr (kCluster > 1) cute::cluster_sync();
+  else __syncthreads();
 
   // The producer's warpgroup hands its registers to the consumers. A lone consumer has all it can address already.
   const int warp = uniform(threadIdx.x / 32);

@@ -14,7 +14,7 @@ from ....jit.launch import Launches
 from ....jit.structs import Address, TensorMap
 from ... import geometry
 from ...tensors import Buffer, readable, view
-from .programs import CHANNELS_PER_BLOCK, ForwardParams, KeysParams, Quantised, Source, kernels_for
+from .programs import CHANNELS_PER_BLOCK, MOST_SPAN, ForwardParams, KeysParams, Quantised, Source, kernels_for
 from .sequences import key_sequences
 
 ARCHITECTURE = 90
@@ -65,15 +65,15 @@ class Forward:
         )
         self.launches, preparing = Launches(self.device, _NAMES), KeysParams(key, value, quantised)
         self.launches.add(kernels.measure, units * (tiles if bounds else 1) * dim // CHANNELS_PER_BLOCK, preparing)
-        self.launches.add(kernels.quantise, units * tiles, preparing)
+        self.launches.add(kernels.quantise, 2 * units * tiles, preparing)
 
         blocks, scheduler = grid.schedule(kernels.forward, range(batch * heads), Address("counter"))
         self.has_counter = scheduler.next_work is not None
-        tile_bytes, head_bytes = tile_k * dim, tiles * tile_k * dim
+        span, head_bytes = min(tile_k, MOST_SPAN), tiles * tile_k * dim
         attending = ForwardParams(
             key=TensorMap(levels, (dim // 2, tiles * tile_k, 1, units), (dim, 16, head_bytes), dim // 2, tile_k),
             value=TensorMap(
-                values, (tile_k // 2, dim, tiles, units), (tile_k, tile_bytes, head_bytes), tile_k // 2, dim
+                values, (span // 2, dim, tiles * tile_k // span, units), (span, span * dim, head_bytes), span // 2, dim
             ),
             query=query,
             quantised=quantised,

@@ -5,13 +5,14 @@
 #include "../../../common/wgmma.cuh"
 #include "softmax_8bit.cuh"
 
-constexpr int kTileQ = TILE_Q;
+constexpr int kTileQ = TILE_Q, kSpans = kTileK / kSpan;
 
-#define BYTE_WGMMA_NAME(N, TYPES) gmma::MMA_64x##N##x32_##TYPES##_RS_TN
-#define BYTE_WGMMA(N, TYPES) BYTE_WGMMA_NAME(N, TYPES)
-using ScoreMma = BYTE_WGMMA(TILE_K, S32S8S8);
-using OutputMma = BYTE_WGMMA(OUTPUT_COLUMNS, F32E4M3E4M3)<>;
+#define BYTE_WGMMA_NAME(N, KIND) gmma::MMA_64x##N##x32_##KIND##_TN
+#define BYTE_WGMMA(N, KIND) BYTE_WGMMA_NAME(N, KIND)
+using ScoreMma = BYTE_WGMMA(TILE_K, S32S8S8_SS);
+using OutputMma = BYTE_WGMMA(OUTPUT_COLUMNS, F32E4M3E4M3_RS)<>;
 using Work = WorkTile<kTileK>;
+using Mask = RowMask<kSpan>;
 
 struct Params {
   TensorMap key, value;  // in pairs of bytes
@@ -25,77 +26,86 @@ struct Params {
   int value_dim;
 };
 
+// Tiles count their columns in pairs of bytes.
 struct Shared {
+  struct Values {
+    Tile<kDim, kSpan / 2, kSpan / 2> tile;
+    uint4 ones[kSpan / 2];  // eight more channels, with which the product also sums the weights
+  };
+
+  Tile<kTileQ, kDim / 2, kDim / 2> queries;
   Tile<kTileK, kDim / 2, kDim / 2> keys[STAGES];
-  struct {
-    Tile<kDim, kTileK / 2, kTileK / 2> tile;
-    uint32_t ones[2 * kTileK];  // eight more channels, with which the product also sums the weights
-  } values[STAGES];
+  Values values[STAGES][kSpans];
   WorkQueue<kTileQ, kTileK> queue;
   Pipeline<STAGES> key_pipeline, value_pipeline;
 
   INLINE void init() {
-    for (auto& stage : values) {
-      CUTE_NO_UNROLL for (int i = 0; i < 2 * kTileK; i += 4) *
-          reinterpret_cast<uint4*>(stage.ones + i) = {kOnes, kOnes, kOnes, kOnes};
+    constexpr uint32_t kOnes = 0x38383838;
+    CUTE_NO_UNROLL for (int n = 0; n < STAGES * kSpans; ++n) {
+      CUTE_UNROLL for (uint4& piece : values[n / kSpans][n % kSpans].ones) piece = {kOnes, kOnes, kOnes, kOnes};
     }
     cutlass::arch::fence_view_async_shared();
     queue.init();
     key_pipeline.init(1, kConsumerWarps);
-    value_pipeline.init(1, kConsumerWarps);
+    value_pipeline.init(kSpans, kConsumerWarps);
   }
-
-  static constexpr uint32_t kOnes = 0x38383838;
 };
 
-// What a producer does with each work tile. load(slot, barrier, batch * heads + head, key) starts a copy.
-template <class Load>
-INLINE auto loader(const Params& p, Pipeline<STAGES>& pipeline, unsigned& turn, Load load) {
-  return [&, load](const Work& work) {
+INLINE int key_head_of(const Params& p, const Work& work) { return work.batch * p.quantised.heads + work.key_head; }
+
+INLINE void load_keys(const Params& p, Shared& shared) {
+  auto& pipeline = shared.key_pipeline;
+  unsigned turn = 0;
+  shared.queue.start(p.scheduler, p.visibility, [&](const Work& work) {
+    // The consumers are a few tiles behind, and will find their queries in L2.
+    const int end = min(work.row + kTileQ, p.visibility.intervals.row_count);
+    CUTE_NO_UNROLL for (int row = work.row + lane(); row < end; row += 32) {
+      const char* start = p.query.rows.row(work.batch, work.head, row);
+      CUTE_UNROLL for (int column = 0; column < kDim; column += 64) asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(start + 2 * min(column, p.query.dim - 1)));
+    }
     CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
       const int key = work.column_at(step);
       pipeline.producer_acquire(turn);
-      load(pipeline.slot(turn), pipeline.full_barrier(turn), work.batch * p.quantised.heads + work.key_head, key);
+      shared.keys[pipeline.slot(turn)].load(p.key, pipeline.full_barrier(turn), key_head_of(p, work), 0, key);
     }
-  };
-}
-
-INLINE void load_keys(const Params& p, Shared& shared) {
-  unsigned turn = 0;
-  auto load = [&](int slot, Barrier& filled, int batch_head, int key) {
-    shared.keys[slot].load(p.key, filled, batch_head, 0, key);
-  };
-  shared.queue.start(p.scheduler, p.visibility, loader(p, shared.key_pipeline, turn, load));
+  });
 }
 
 INLINE void load_values(const Params& p, Shared& shared) {
+  auto& pipeline = shared.value_pipeline;
   unsigned turn = 0;
-  auto load = [&](int slot, Barrier& filled, int batch_head, int key) {
-    shared.values[slot].tile.load(p.value, filled, batch_head, key / kTileK, 0);
-  };
-  shared.queue.follow(loader(p, shared.value_pipeline, turn, load));
+  shared.queue.follow([&](const Work& work) {
+    CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
+      int span = work.column_at(step) / kSpan;
+      pipeline.producer_acquire(turn);
+      CUTE_UNROLL for (auto& values : shared.values[pipeline.slot(turn)])
+          values.tile.load(p.value, pipeline.full_barrier(turn), key_head_of(p, work), span++, 0);
+    }
+  });
 }
 
 // A thread's two query rows, smoothed as their sequence's keys are, with a scale each.
 struct Queries {
-  uint32_t levels[kDim / 8];
-  float steps[2];    // what a level adds to a logit for each unit of a key, in units of log2
-  float offsets[2];  // what the keys' mean adds to every logit
-  int anchors[2];    // a key of the row's sequence; -1 if the row sees none
+  float steps[2];  // what a level adds to a logit for each unit of a key, in units of log2
+  PerRow offset;   // what the keys' mean adds to every logit
+  int anchors[2];  // a key of the row's sequence; -1 if the row sees none
 
-  INLINE Queries(const Params& p, const Work& work, const RowMask<kTileK>& row_mask, int first_row) {
+  // Writes the warp's levels to its rows of the tile.
+  INLINE Queries(const Params& p, const Work& work, const Mask& mask, int warp_row, char* tile) {
+    float offsets[2];
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
       anchors[half] = -1;
-      CUTE_UNROLL for (const auto& part : row_mask.ranges) if (!part[half].is_empty()) anchors[half] = part[half].start;
-      float smoothed[kDim / 4] = {}, offset = 0;
+      CUTE_UNROLL for (const auto& part : mask.ranges) if (!part[half].is_empty()) anchors[half] = part[half].start;
+      const int row = warp_row + fragment_row(half), first = lane() % 4 * 8;
+      float smoothed[kDim / 4] = {}, sum = 0;
       if (anchors[half] >= 0) {
         const Channel* own = channels(p, work, half);
-        CUTE_UNROLL for (int i = 0; i < kDim / 4; i += 4) {
-          const int column = 4 * i + lane() % 4 * 4;
-          const auto query = p.query.read<4>(work.batch, work.head, first_row + fragment_row(half), column);
-          const auto four = *reinterpret_cast<const Channels<4>*>(own + column);
-          CUTE_UNROLL for (int n = 0; n < 4; ++n) smoothed[i + n] = query[n] * four.at[n].smoothing(),
-                                                               offset += query[n] * four.at[n].mean();
+        CUTE_UNROLL for (int i = 0; i < kDim / 4; i += 8) {
+          const auto query = p.query.read<8>(work.batch, work.head, work.row + row, first + 4 * i);
+          const auto eight = *reinterpret_cast<const Channels<8>*>(own + first + 4 * i);
+          CUTE_UNROLL for (int n = 0; n < 8; ++n) smoothed[i + n] = query[n] * eight.at[n].smoothing(),
+                                                               sum += query[n] * eight.at[n].mean();
         }
       }
       uint32_t absmax = 0;
@@ -103,28 +113,19 @@ struct Queries {
       CUTE_UNROLL for (int distance = 1; distance < 4; distance *= 2) absmax =
           max(absmax, __shfl_xor_sync(kWholeWarp, absmax, distance));
       const float factor = levels_per_unit(__uint_as_float(absmax));
-      CUTE_UNROLL for (int i = 0; i < kDim / 4; i += 4) levels[i / 2 + half] = four_levels(smoothed + i, factor);
-      steps[half] = __uint_as_float(absmax) * (p.scale * (kLog2E / 127)), offsets[half] = p.scale * quad_sum(offset);
+      const int swizzle = row * kDim / 128 % (kDim / 16) * 16;
+      CUTE_UNROLL for (int i = 0; i < kDim / 4; i += 8) *
+          reinterpret_cast<uint2*>(tile + row * kDim + (first + 4 * i ^ swizzle)) = {
+          four_levels(smoothed + i, factor), four_levels(smoothed + i + 4, factor)};
+      steps[half] = __uint_as_float(absmax) * (p.scale * (kLog2E / 127)), offsets[half] = p.scale * quad_sum(sum);
     }
+    offset.own = PerRow::pick(offsets[0], offsets[1]);
   }
 
   INLINE const Channel* channels(const Params& p, const Work& work, int half) const {
-    const int first_key = p.quantised.sequence_of(work.batch, anchors[half]).start;
-    return p.quantised.channels_of(work.batch * p.quantised.heads + work.key_head, first_key);
+    return p.quantised.channels_of(key_head_of(p, work), p.quantised.sequence_of(work.batch, anchors[half]).start);
   }
 };
-
-// result = left · right, with the bytes of `left` in registers.
-template <class Mma, class Sum, int N, int M, class Right>
-INLINE void issue_bytes(Sum (&result)[N], uint32_t (&left)[M], Right right) {
-  pin(left);
-  pin(result);
-  cute::warpgroup_arrive();
-  CUTE_UNROLL for (int i = 0; i < M; i += 4) wgmma<Mma>(result, cute::make_int_sequence<N>{}, i > 0, left[i],
-                                                        left[i + 1], left[i + 2], left[i + 3], right(4 * i));
-  cute::warpgroup_commit_batch();
-  pin(result);
-}
 
 struct Consumer {
   const Params& p;
@@ -134,57 +135,66 @@ struct Consumer {
 
   INLINE void run() {
     const int warp_row = (threadIdx.x / 32 - 4) * 16;
-    shared.queue.follow([&](const Work&, const auto& info) { return info.template row_mask<kTileK>(warp_row); },
-                        [&](const Work& work, const RowMask<kTileK>& row_mask) {
-                          Queries queries(p, work, row_mask, work.row + warp_row);
+    shared.queue.follow([&](const Work&, const auto& info) { return info.template row_mask<kSpan>(warp_row); },
+                        [&](const Work& work, const Mask& mask) {
+                          const Queries queries(p, work, mask, warp_row, shared.queries.slabs[0]);
+                          cutlass::arch::fence_view_async_shared();
+                          cutlass::arch::NamedBarrier::sync(128, kConsumers + ping_pong.group);
                           RunningOutput output;
-                          attend(work, row_mask, work.row + warp_row, queries, output);
+                          CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn)
+                              attend(work, mask, work.row + warp_row, work.column_at(step), queries, output);
                           store(work, work.row + warp_row, queries, output);
                         });
   }
 
  private:
-  INLINE void attend(const Work& work, const RowMask<kTileK>& row_mask, int first_row, Queries& queries,
+  INLINE void attend(const Work& work, const Mask& mask, int first_row, int key, const Queries& queries,
                      RunningOutput& output) {
-    const Blocks& blocks = p.visibility.blocks;
-    const float* key_scales =
-        p.quantised.key_scales + p.quantised.first_key_of(work.batch * p.quantised.heads + work.key_head);
-    CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn) {
-      const int key = work.column_at(step), slot = shared.key_pipeline.slot(turn);
-      float steps[2];
-      CUTE_UNROLL for (int half = 0; half < 2; ++half) steps[half] =
-          key_scales[clamp(queries.anchors[half], key, key + kTileK - 1)];
-      Scores scores;
-      shared.key_pipeline.consumer_wait(turn);
-      issue_bytes<ScoreMma>(scores, queries.levels, shared.keys[slot].summed_over_columns());
-      if (step > 0) ping_pong.pass(PingPongOn::kMma);
-      const bool sees_all = row_mask.sees_all(blocks, key);
-      shared.value_pipeline.consumer_wait(turn);
-      cute::warpgroup_wait<0>();
-      pin(scores);
-      pin(queries.levels);
-      shared.key_pipeline.consumer_release(turn);
+    const int slot = shared.key_pipeline.slot(turn);
+    Scores scores;
+    shared.key_pipeline.consumer_wait(turn);
+    issue_product<ScoreMma, kDim / 2>(scores, shared.queries.summed_over_columns(64 * ping_pong.group),
+                                      shared.keys[slot].summed_over_columns());
+    const float* key_scales = p.quantised.key_scales + p.quantised.first_key_of(key_head_of(p, work));
+    float steps[2];
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) steps[half] =
+        key_scales[clamp(queries.anchors[half], key, key + kTileK - 1)];
+    bool sees_all = true;
+    CUTE_UNROLL for (int n = 0; n < kSpans; ++n) sees_all &= mask.sees_all(p.visibility.blocks, key + n * kSpan);
+    shared.value_pipeline.consumer_wait(turn);
+    cute::warpgroup_wait<0>();
+    pin(scores);
+    shared.key_pipeline.consumer_release(turn);
 
-      ping_pong.await(PingPongOn::kExp);
-      if (!sees_all) {
-        const auto visible = row_mask.bits(blocks, work.batch, work.head, first_row, key);
-        CUTE_UNROLL for (int i = 0; i < kTileK / 2; ++i) if (!visible.shows(i)) scores[i] = kHidden;
-      }
-      CUTE_UNROLL for (int half = 0; half < 2; ++half) steps[half] *= queries.steps[half];
-      Weights weights;
-      const TileWeights tile(scores, steps, weights);
-      Fragment<kDim + 8> product;
-      ping_pong.await(PingPongOn::kMma);
-      issue_bytes<OutputMma>(product, weights, shared.values[slot].tile.summed_over_columns());
-      ping_pong.pass(PingPongOn::kExp);
-      output.expect(tile);
-      cute::warpgroup_wait<0>();
-      pin(product);
-      pin(weights);
-      shared.value_pipeline.consumer_release(turn);
-      output.add(product);
+    if (TURN == 0) ping_pong.await(PingPongOn::kExp);
+    CUTE_UNROLL for (int n = 0; n < kSpans && !sees_all; ++n) {
+      const auto visible = mask.bits(p.visibility.blocks, work.batch, work.head, first_row, key + n * kSpan);
+      CUTE_UNROLL for (int i = 0; i < kSpan / 2; ++i) if (!visible.shows(i)) scores[n * kSpan / 2 + i] =
+          uint32_t(kHidden);
     }
-    if (work.steps > 0) ping_pong.pass(PingPongOn::kMma);
+    CUTE_UNROLL for (int half = 0; half < 2; ++half) steps[half] *= queries.steps[half];
+    const TileWeights tile(scores, steps);
+    if (TURN == 1) ping_pong.await(PingPongOn::kExp);
+    Weights weights;
+    CUTE_UNROLL for (int n = 0; n < kTileK / 8; ++n) weights[n] = tile.word(scores, n);
+    ping_pong.pass(PingPongOn::kExp, __uint_as_float(weights[kTileK / 16]));
+
+    Fragment<kDim + 8> product;
+    pin(weights);
+    pin(product);
+    cute::warpgroup_arrive();
+    CUTE_UNROLL for (int i = 0; i < kTileK / 8; i += 4) {
+      const auto values = shared.values[slot][8 * i / kSpan].tile.summed_over_columns();
+      wgmma<OutputMma>(product, cute::make_int_sequence<kDim / 2 + 4>{}, i > 0, weights[i], weights[i + 1],
+                       weights[i + 2], weights[i + 3], values(8 * i % kSpan / 2));
+    }
+    cute::warpgroup_commit_batch();
+    output.expect(tile);
+    cute::warpgroup_wait<0>();
+    pin(product);
+    pin(weights);
+    shared.value_pipeline.consumer_release(turn);
+    output.add(product);
   }
 
   INLINE void store(const Work& work, int first_row, const Queries& queries, RunningOutput& output) const {
@@ -202,9 +212,9 @@ struct Consumer {
       const bool is_empty = output.total(half) == 0;
       store_row<Element>(output.sums, half, !is_empty, p.out.row(work.batch, work.head, row),
                          row < q_len ? p.value_dim : 0);
+      const float lse = output.lse(half) + queries.offset.of(half);
       if (p.lse && row < q_len && lane() % 4 == 0)
-        p.lse[int64_t(p.scheduler.batch_head(work.batch, work.head)) * q_len + row] =
-            is_empty ? minus_infinity() : output.lse(half) + queries.offsets[half];
+        p.lse[int64_t(p.scheduler.batch_head(work.batch, work.head)) * q_len + row] = is_empty ? minus_infinity() : lse;
     }
   }
 };

@@ -22,7 +22,7 @@ struct Summary {
     return {theirs(sum), theirs(lowest), theirs(highest), theirs(value_absmax)};
   }
   INLINE Channel channel(int keys) const {
-    Channel found = {Element::part(Element::pack(sum / keys, 0), 0)};
+    Channel found = {Element::part(Element::pack(sum / keys, 0), 0), 0, 0};
     found.key_exponent = magnitude(fmaxf(highest - found.mean(), found.mean() - lowest)) >> 23;
     found.value_exponent = value_absmax >> 23;
     return found;
@@ -44,9 +44,9 @@ INLINE void measure(const Params& p, int batch_head, int first_channel, Range se
       values[n] = p.value.read<kPerThread>(batch, head, row, first_channel + piece);
     }
     CUTE_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-      if (key + n * kStride >= sequence.end) break;
+      const float counts = key + n * kStride < sequence.end;  // a repeat of the last key changes only the sum
       CUTE_UNROLL for (int i = 0; i < kPerThread; ++i) own[i].add(
-          {keys[n][i], keys[n][i], keys[n][i], magnitude(values[n][i])});
+          {keys[n][i] * counts, keys[n][i], keys[n][i], magnitude(values[n][i])});
     }
   }
   CUTE_UNROLL for (int i = 0; i < kPerThread; ++i) {
@@ -63,7 +63,7 @@ INLINE void measure(const Params& p, int batch_head, int first_channel, Range se
   __syncthreads();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void attnlayers_measure_channels(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_measure_channels(const __grid_constant__ Params p) {
   grid_dependency_wait();
   const Quantised& quantised = p.quantised;
   const int tiles = quantised.sequences ? quantised.tiles : 1, unit = blockIdx.x / (kDim / kWidth);

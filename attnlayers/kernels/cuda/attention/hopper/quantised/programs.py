@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from .....block_lists import ceil_div
 from ....common import SM90A, Macros, make_program, round_up
 from ....jit.compiler import Program
 from ....jit.structs import Pointer, TensorMap
@@ -15,8 +16,8 @@ from ...variants import Variant
 
 MAX_DIM = 128
 CHANNELS_PER_BLOCK = 32  # as `kWidth` in measure_channels.cu
-_STAGES = 4
-TUNE = {"ping_pong": 2, "narrow": 3, "blocks": 2}
+MOST_SPAN = 128  # as `kSpan`
+TUNE = {"ping_pong": 0, "TURN": 0, "tile_k": 256}
 
 
 class Source(NamedTuple):
@@ -83,7 +84,7 @@ def _kernels(variant: Variant) -> Kernels:
     tile_k = layout.tiling.tile_k
 
     def step(name: str, threads: int) -> Program:
-        macros: Macros = {"DIM": dim, "TILE_K": tile_k, "THREADS": threads, "BLOCKS": TUNE["blocks"]}
+        macros: Macros = {"DIM": dim, "TILE_K": tile_k, "THREADS": threads}
         macros |= {"SPARSE": 0, "LISTS_MASK": 0, "UNION_PARTS": 1}  # for `Span`
         label = f"the 8-bit {name} step for {variant.dtype}, in tiles of {tile_k} × {dim}"
         return make_program(folder / f"{name}.cu", name, KeysParams, SM90A, variant.dtype, label, macros, threads)
@@ -94,12 +95,14 @@ def _kernels(variant: Variant) -> Kernels:
 
 def _layout(variant: Variant) -> Layout:
     dim = variant.head_dim
-    consumers = 1 if variant.fine else TUNE["narrow"] if dim == 64 and variant.is_plain else 2
-    tile_k, resident_blocks = (64, 2) if variant.fine else (128, 1)
-    tiling = Tiling(64 * consumers, tile_k, 4 * consumers, _STAGES, resident_blocks=resident_blocks)
-    producers, computers = {1: (40, 216), 2: (40, 232), 3: (32, 160)}[consumers]
+    # Wide tiles halve what is spent on each tile besides its scores.
+    tile_k, resident_blocks = (64, 2) if variant.fine else (TUNE["tile_k"] if variant.is_plain else 128, 1)
+    consumers = 1 if variant.fine else 3 if dim == 64 and tile_k == 128 and variant.is_plain else 2
+    tiling = Tiling(64 * consumers, tile_k, 4 * consumers, stages=3, resident_blocks=resident_blocks)
+    producers, computers = {1: (40, 216), 2: (24, 240) if variant.is_plain else (40, 232), 3: (32, 160)}[consumers]
     macros = {
         "DIM": dim,
+        **{k: v for k, v in TUNE.items() if k.isupper()},
         "OUTPUT_COLUMNS": dim + 8,
         "CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED": 1,
         "OWNS_KEYS": 0,
@@ -112,4 +115,5 @@ def _layout(variant: Variant) -> Layout:
         "PING_PONG_ON": TUNE["ping_pong"] if consumers > 1 else 0,
     }
     queue = tiling.plane_stages * planes_bytes(variant, tiling) + 2 * work_info_bytes(variant, tiling.tile_q)
-    return Layout(tiling, round_up(_STAGES * (2 * tile_k * dim + 1024 + 32) + queue + 96, 1024), macros)
+    stage = 2 * tile_k * dim + 1024 * ceil_div(tile_k, MOST_SPAN) + 32
+    return Layout(tiling, round_up(tiling.stages * stage + tiling.tile_q * dim + queue + 96, 1024), macros)

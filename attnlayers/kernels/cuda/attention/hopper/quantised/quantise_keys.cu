@@ -1,4 +1,4 @@
-// Writes one tile of keys in int8, and its values in FP8. A thread takes 8 channels of 4 keys.
+// Writes one tile of keys in int8, or one of values in FP8. A thread takes 8 channels of 4 keys.
 #include "quantised.cuh"
 
 struct Params {
@@ -31,8 +31,7 @@ struct Piece {
     Elements<kWidth> stored[kKeys];
     const int batch = batch_head / quantised.heads, head = batch_head % quantised.heads;
     CUTE_UNROLL for (int n = 0; n < kKeys; ++n) stored[n] =
-        starts[key(n)] == kPadding ? Elements<kWidth>{}
-                                   : source.read<kWidth>(batch, head, tile * kTileK + key(n), column);
+        source.read<kWidth>(batch, head, min(tile * kTileK + key(n), quantised.k_len - 1), column);
     float shifts[kWidth], factors[kWidth];
     int held = kPadding;
     CUTE_UNROLL for (int n = 0; n < kKeys; ++n) {
@@ -75,32 +74,38 @@ INLINE uint32_t fp8_pair(float low, float high) {
 }
 
 INLINE void write_values(const Piece& piece, const Rows& values) {
-  uint8_t* tile = piece.quantised.values + piece.quantised.first_key_of(piece.batch_head, piece.tile) * kDim;
-  CUTE_UNROLL for (int i = 0; i < kWidth;
-                   ++i) reinterpret_cast<uint32_t*>(tile + (piece.column + i) * kTileK)[piece.word] =
+  const int first = piece.word * kKeys;
+  uint8_t* span = piece.quantised.values +
+                  (piece.quantised.first_key_of(piece.batch_head, piece.tile) + first / kSpan * kSpan) * kDim;
+  CUTE_UNROLL for (int i = 0; i < kWidth; ++i) *
+      reinterpret_cast<uint32_t*>(span + (piece.column + i) * kSpan + first % kSpan) =
       fp8_pair(values[0][i], values[1][i]) | fp8_pair(values[2][i], values[3][i]) << 16;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,
-                                        BLOCKS) void attnlayers_quantise_keys(const __grid_constant__ Params p) {
+                                        1024 /
+                                            THREADS) void attnlayers_quantise_keys(const __grid_constant__ Params p) {
   __shared__ int starts[kTileK];
   __shared__ uint32_t absmax[kTileK];
   grid_dependency_wait();
   const Quantised& quantised = p.quantised;
-  const int batch_head = blockIdx.x / quantised.tiles, tile = blockIdx.x % quantised.tiles,
+  const int batch_head = blockIdx.x / 2 / quantised.tiles, tile = blockIdx.x / 2 % quantised.tiles,
             batch = batch_head / quantised.heads;
   const Range real = quantised.real_keys.read(batch, batch, quantised.k_len).relative_to(tile * kTileK);
   if (real.end <= 0 || real.start >= kTileK) return;  // no query visits it
   if (const int n = threadIdx.x; n < kTileK) {
     const int key = tile * kTileK + n;
-    const Range sequence = real.covers(n, 1) ? quantised.sequence_of(batch, key) : Range{};
+    const Range sequence = real.covers(n, 1) ? quantised.sequence_of(batch, key) : Range{0, 0};
     starts[n] = sequence.covers(key, 1) ? sequence.start : kPadding, absmax[n] = 0;
   }
   __syncthreads();
   const Piece piece{quantised, starts, batch_head, tile};
   Rows rows;
-  piece.read(p.value, rows, [](Channel channel) { return float2{0, channel.value_scale()}; });
-  write_values(piece, rows);
-  piece.read(p.key, rows, [](Channel channel) { return float2{channel.mean(), channel.smoothing()}; });
-  write_keys(piece, rows, absmax);
+  if (blockIdx.x % 2) {
+    piece.read(p.value, rows, [](Channel channel) { return float2{0, channel.value_scale()}; });
+    write_values(piece, rows);
+  } else {
+    piece.read(p.key, rows, [](Channel channel) { return float2{channel.mean(), channel.smoothing()}; });
+    write_keys(piece, rows, absmax);
+  }
 }

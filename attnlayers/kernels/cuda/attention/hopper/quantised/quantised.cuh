@@ -3,6 +3,8 @@
 #include "../../visibility.cuh"
 
 constexpr int kDim = DIM, kTileK = TILE_K;
+constexpr int kSpan =
+    kTileK < 128 ? kTileK : 128;  // the most keys that a row of transposed values, or a mask, can take
 
 // Magnitudes are compared by their bits, in which NaN is the largest.
 INLINE uint32_t magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
@@ -40,8 +42,10 @@ struct Source {
 
   template <int N>
   INLINE Elements<N> read(int batch, int head, int row, int column) const {
-    if (column >= dim) return {};
-    return *reinterpret_cast<const Elements<N>*>(rows.row(batch, head, row) + 2 * column);
+    // Loaded in any case, since the compiler would not keep several conditional loads in flight.
+    auto found = *reinterpret_cast<const Elements<N>*>(rows.row(batch, head, row) + 2 * min(column, dim - N));
+    CUTE_UNROLL for (Pair& pair : found.pairs) pair = column < dim ? pair : 0;
+    return found;
   }
 };
 
@@ -51,7 +55,7 @@ struct Quantised {
   Channel* channels;       // (batch * heads, k_len or 1, kDim), at each sequence's first key
   float* key_scales;       // (batch * heads, tiles * kTileK). The keys of a sequence within a tile share theirs.
   int8_t* keys;            // (batch * heads, tiles * kTileK, kDim)
-  uint8_t* values;         // (batch * heads, tiles, kDim, kTileK) in FP8, which wgmma cannot transpose
+  uint8_t* values;         // (batch * heads, spans, kDim, kSpan) in FP8, which wgmma cannot transpose
   int sequences_stride, heads, k_len, tiles;
 
   // The real keys of this key's sequence.
@@ -73,15 +77,9 @@ struct Quantised {
 // Adding this to a small number leaves the nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// Byte `kByte` of each of four words.
-template <int kByte>
-INLINE uint32_t bytes_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-  return __byte_perm(__byte_perm(a, b, 0x40 + 0x11 * kByte), __byte_perm(c, d, 0x40 + 0x11 * kByte), 0x5410);
-}
-
 INLINE uint32_t four_levels(const float* values, float factor) {
   auto level = [&](int i) { return __float_as_uint(fmaf(values[i], factor, kRounder)); };
-  return bytes_of<0>(level(0), level(1), level(2), level(3));
+  return __byte_perm(__byte_perm(level(0), level(1), 0x40), __byte_perm(level(2), level(3), 0x40), 0x5410);
 }
 
 INLINE float levels_per_unit(float absmax) { return absmax > 0x1p-100f ? __fdividef(127, absmax) : 0; }

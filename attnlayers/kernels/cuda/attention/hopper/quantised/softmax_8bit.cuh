@@ -11,32 +11,42 @@ using Weights = uint32_t[kTileK / 8];
 
 constexpr float kTopWeight = 448;
 constexpr int kTopByte = 126;
-constexpr uint32_t kHidden = 0x80000000;  // the least int
-constexpr int kBelowAll = -(1 << 23);     // and no real score is even as low as this
+constexpr int kHidden = -(1 << 30);  // far below any real score
 
 struct TileWeights {
-  float logit[2];  // of each row's largest score, in units of log2
+  int top[2];
+  float slope[2], logit[2];  // the latter of each row's largest score, in units of log2
 
   // One step of a row's scores is worth steps[half].
-  INLINE TileWeights(Scores& scores, const float (&steps)[2], Weights& weights) {
+  INLINE TileWeights(const Scores& scores, const float (&steps)[2]) {
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
-      const int top = row_maximum(scores, half);
-      logit[half] = top == kBelowAll ? minus_infinity() : top * steps[half];
-      // The byte is the top of a 32-bit product. Steeper slopes only part scores that rounding has mixed up anyway.
-      const float rounded = fminf(fmaxf(steps[half] * 0x1p27f, 1), 0x1p22f) + kRounder;
-      const uint32_t slope = __float_as_uint(rounded) - __float_as_uint(kRounder);
-      const int lowest = top - __float2int_rz(__fdividef(kTopByte << 24, rounded - kRounder));
-      const uint32_t offset = (kTopByte << 24) + (1 << 23) - top * slope;
-      auto line = [&](int i) { return max(int(scores[i]), lowest) * slope + offset; };
-      CUTE_UNROLL for (int i = 2 * half; i < kTileK / 2; i += 8) weights[i / 8 * 2 + half] =
-          bytes_of<3>(line(i), line(i + 1), line(i + 4), line(i + 5));
+      top[half] = row_maximum(scores, half);
+      slope[half] = -fmaxf(8 * steps[half], 0x1p-100f);
+      logit[half] = top[half] == kHidden ? minus_infinity() : top[half] * steps[half];
     }
+  }
+
+  // Word n of the product's left operand.
+  INLINE uint32_t word(const Scores& scores, int n) const {
+    // The bits of a small integer are a subnormal float, so this scales and rounds it with no conversion.
+    auto byte = [&](int i) {
+      float level = __uint_as_float(top[n % 2] - scores[i]);
+      asm("fma.rn.f32 %0, %0, %1, %2;" : "+f"(level) : "f"(slope[n % 2]), "f"(__uint_as_float(kTopByte)));
+      return __float_as_uint(level);
+    };
+    const int i = n / 2 * 8 + n % 2 * 2;
+    uint32_t word;
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(word) : "r"(byte(i + 5)), "r"(byte(i + 4)));
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(byte(i + 1)), "r"(byte(i)));
+    return word;
   }
 
  private:
   static INLINE int row_maximum(const Scores& scores, int half) {
-    int top = kBelowAll;
-    CUTE_UNROLL for (int i = 2 * half; i < kTileK / 2; i += 4) top = __vimax3_s32(top, scores[i], scores[i + 1]);
+    int tops[2] = {kHidden, kHidden};
+    CUTE_UNROLL for (int i = 2 * half; i < kTileK / 2; i += 4) tops[i / 4 % 2] =
+        __vimax3_s32(tops[i / 4 % 2], scores[i], scores[i + 1]);
+    int top = max(tops[0], tops[1]);
     top = max(top, __shfl_xor_sync(kWholeWarp, top, 1));
     return max(top, __shfl_xor_sync(kWholeWarp, top, 2));
   }
