@@ -5,11 +5,15 @@ import importlib.util
 import statistics
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from attnlayers import Int8Linear
+from attnlayers.backends._plans import CACHE
+from attnlayers.kernels.cuda.int8 import launch
+from attnlayers.kernels.cuda.jit.compiler import Target
 
 from .markdown import table, verdict
 from .timing import cold_timer, duel, host_timer
@@ -23,6 +27,7 @@ class Case(NamedTuple):
     tokens: int
     outlier_columns: int = 8
     target: float | None = None  # for the speed-up over float16
+    mma_sync: bool = False  # whether it runs the kernels that serve every card
 
 
 _TOKENS = (1, 32, 512, 8192)
@@ -30,6 +35,7 @@ CASES = [
     *(Case(8192, 28672, tokens, target=target) for tokens, target in zip(_TOKENS, (1.5, 1.5, 1.2, 1.4), strict=True)),
     *(Case(4096, 4096, tokens, target=1) for tokens in _TOKENS),
     *(Case(8192, 28672, tokens, round(0.4 * 8192), target=0.8) for tokens in _TOKENS),
+    *(Case(8192, 28672, tokens, mma_sync=True) for tokens in _TOKENS[1:]),
 ]
 
 
@@ -80,15 +86,21 @@ def measure_case(case: Case) -> dict[str, Any]:
     return row
 
 
+def _as_on_other_cards(case: Case) -> dict[str, Any]:
+    target = Target(launch.target_for(0).architecture)
+    with mock.patch.object(launch, "target_for", lambda _: target), mock.patch.dict(CACHE, clear=True):
+        return measure_case(case)
+
+
 def measure() -> list[dict[str, Any]]:
-    return [measure_case(case) for case in CASES]
+    return [_as_on_other_cards(case) if case.mma_sync else measure_case(case) for case in CASES]
 
 
 def text(rows: list[dict[str, Any]]) -> str:
     def cells(row: dict[str, Any]) -> list[object]:
         speedup = row["float16"] / row["ours"]
         return [
-            f"{row['in_features']} → {row['out_features']}",
+            f"{row['in_features']} → {row['out_features']}" + ", on mma.sync" * row["mma_sync"],
             row["outlier_columns"],
             row["tokens"],
             f"{row['ours'] * 1e6:.1f}",

@@ -24,6 +24,7 @@ from attnlayers import (
 )
 from attnlayers.kernels.cuda.attention import backward
 from attnlayers.kernels.cuda.int8 import launch as int8
+from attnlayers.kernels.cuda.jit.compiler import Target
 from attnlayers.kernels.cuda.norm.launch import norm_of_sum
 
 
@@ -99,6 +100,9 @@ def eight_bits():
         run_int8(dtype, tokens, 272, 72, "token")
         run_int8(dtype, tokens, 50, 7, "column")
     run_int8(torch.float16, 1031, 272, 4040, "token")  # more tiles than multiprocessors
+    with mock.patch.object(int8, "target_for", lambda _: Target(90)):  # as on other cards
+        for dtype, features in ((torch.float16, 4040), (torch.float32, 2047)):
+            run_int8(dtype, 531, 272, features, "token")
     for tokens in (5, 301):
         run_groups(tokens, [0, 3, 3, tokens - 1])
         run_groups(tokens, [900, -7, 2, 1, 10**9])

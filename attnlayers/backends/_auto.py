@@ -6,7 +6,7 @@ from .._checks import surely
 from ..kernels.broadcasts import unexpanded
 from ._base import AttentionCall
 from ._block_sparse import BLOCK_SPARSE
-from ._cutlass import CUTLASS, warn_if_not_installed
+from ._cutlass import CUTLASS, card_architecture, warn_if_not_installed
 from ._naive import NAIVE
 from ._plans import Plan, Rewritten, plan_for
 from ._sdpa import Sdpa, holds_scores_on_cpu, mask_tensor_size, needs_mask_tensor
@@ -14,6 +14,8 @@ from ._spec import Spec
 
 # cuDNN plans for some 80 ms on every length that it has not seen, and `auto` cannot know that a length will return.
 _SDPA = Sdpa(allow_cudnn=False)
+_CUDNN = Sdpa(allow_cudnn=True)
+_NEWEST_NATIVE = 90  # on later cards, our kernels use none of the card's own instructions
 
 
 def choose_automatically(spec: Spec, call: AttentionCall) -> tuple[str, Plan]:
@@ -21,13 +23,15 @@ def choose_automatically(spec: Spec, call: AttentionCall) -> tuple[str, Plan]:
     if call.query.is_cuda:
         if isinstance(plan := plan_for(CUTLASS, spec, call), list):
             warn_if_not_installed(spec.device.index)
+        elif _card_favours_cudnn(spec, call) and not isinstance(theirs := plan_for(_CUDNN, spec, call), list):
+            return "sdpa", theirs
         elif not _host_favours_sdpa(spec, call):
             return "cutlass", plan
         elif _is_capturing() or not torch.backends.cuda.mem_efficient_sdp_enabled():
             # A graph leaves the host out, and without that kernel torch holds every score. Neither is in a call's
             # signature, so the next call must ask again.
             return "cutlass", Rewritten(plan, [])
-    elif call.query.is_cpu and _skipping_pays_on_cpu(spec, call):
+    elif _skipping_pays_on_cpu(spec, call) if call.query.is_cpu else call._mask.blocks is not None:
         plan = plan_for(BLOCK_SPARSE, spec, call)
         if not isinstance(plan, list):
             return "block_sparse", plan
@@ -36,6 +40,14 @@ def choose_automatically(spec: Spec, call: AttentionCall) -> tuple[str, Plan]:
     plan = plan_for(NAIVE, spec, call)
     assert not isinstance(plan, list), plan
     return "naive", plan
+
+
+def _card_favours_cudnn(spec: Spec, call: AttentionCall) -> bool:
+    """Whether cuDNN has native kernels for this call and we have none. A decoding step would have it plan anew."""
+    if card_architecture(spec.device.index) <= _NEWEST_NATIVE or spec.dtype.itemsize != 2 or spec.features:
+        return False
+    is_long = surely(call.query.shape[2] >= 128) and spec.head_dim == spec.value_dim <= 128
+    return is_long and not call.requires_grad and not needs_mask_tensor(call)
 
 
 def _host_favours_sdpa(spec: Spec, call: AttentionCall) -> bool:

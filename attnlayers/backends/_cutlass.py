@@ -58,6 +58,11 @@ def warn_if_not_installed(index: int) -> None:
     _warn_once(index)
 
 
+@constant_when_compiled
+def card_architecture(index: int | None) -> int:
+    return architecture_of(torch.cuda.current_device() if index is None else index)
+
+
 class Cutlass(Kernels):
     native = ("return_lse", "softcap", "sinks", "dropout_p", "bias", "scalar_term", "vector_term", "stored_keys")
     keeps_output = True

@@ -2,14 +2,12 @@
 
 import torch
 
-from .._torch_private import constant_when_compiled
 from ..kernels.cuda.attention import passes
 from ..kernels.cuda.attention.hopper.quantised import forward
 from ..kernels.cuda.attention.hopper.quantised.programs import MAX_DIM
-from ..kernels.cuda.jit.toolchain import architecture_of
 from ..kernels.operands import ForwardPass, Operands, Results
 from ._base import AttentionCall, UnsupportedError
-from ._cutlass import CUTLASS, size_refusals
+from ._cutlass import CUTLASS, card_architecture, size_refusals
 from ._kernels import KernelPlan, Kernels
 from ._plans import Plan
 from ._spec import Spec
@@ -17,17 +15,12 @@ from ._spec import Spec
 _NO_GRADIENTS = "gradients: it has no backward pass, so call it under torch.no_grad()"
 
 
-@constant_when_compiled
-def _architecture(index: int | None) -> int:
-    return architecture_of(torch.cuda.current_device() if index is None else index)
-
-
 class Cutlass8Bit(Kernels):
     native = ("return_lse",)
 
     def unavailable(self, device: torch.device) -> list[str]:
         reasons = CUTLASS.unavailable(device)
-        if not reasons and (found := _architecture(device.index)) != forward.ARCHITECTURE:
+        if not reasons and (found := card_architecture(device.index)) != forward.ARCHITECTURE:
             return [f"device: it needs a Hopper GPU, of compute capability 9.0, got {found / 10}"]
         return reasons
 

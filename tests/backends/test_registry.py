@@ -6,6 +6,7 @@ from contract import able_backends, check_backends, expected_refusals, random_in
 
 from attnlayers import (
     Backend,
+    Causal,
     Padding,
     UnsupportedError,
     attention,
@@ -13,7 +14,8 @@ from attnlayers import (
     explain,
     register_backend,
 )
-from attnlayers.backends import _registry
+from attnlayers._validation import checked_call
+from attnlayers.backends import _auto, _cutlass, _registry
 
 ARGUMENTS = {
     "mask": lambda device: Padding([3, 11]),
@@ -84,6 +86,23 @@ def test_a_backend_is_listed_exactly_where_it_runs():
 def test_cutlass_is_available_on_hopper():
     pytest.importorskip("cuda.bindings")
     assert "cutlass" in available_backends("cuda"), explain(**random_inputs("cuda", torch.float16))
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
+def test_auto_leaves_to_cudnn_what_it_has_native_kernels_for(architecture, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(_cutlass.Cutlass, "unavailable", lambda self, device: [])
+    monkeypatch.setattr(_auto, "card_architecture", lambda index: architecture)
+
+    def chosen(mask=None, dtype=torch.bfloat16, q_len=256, softcap=None, trains=False):
+        heads = random_inputs("cpu", dtype, q_len=q_len, k_len=256).values()
+        call = checked_call(*(t.requires_grad_(trains) for t in heads), mask, None, None, 0.0, softcap, None, False)
+        name, plan = _registry.choose("auto", call)
+        return name if name == "cutlass" else plan.kernel(call)
+
+    assert chosen() == chosen(Causal()) == ("scaled_dot_product_attention" if architecture > 90 else "cutlass")
+    others = {"mask": Padding([1, 2]), "dtype": torch.float32, "q_len": 1, "softcap": 3.0, "trains": True}
+    assert {chosen(**{name: value}) for name, value in others.items()} == {"cutlass"}
 
 
 @pytest.mark.parametrize("options", [{}, {"return_lse": True}, {"dropout_p": 0.1}], ids=str)

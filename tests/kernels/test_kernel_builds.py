@@ -79,11 +79,12 @@ COVERING = [
     (MMA, Variant(120, float16, 64, 64, dropout=True), MEDIUM, ALL, NONE),
 ]
 INT8_PRODUCTS = [
-    (SM90A, float16, int8.ONE_FRAGMENT),
-    (SM90A, bfloat16, int8.TWO_FRAGMENTS),
-    (SM80, float16, int8.WHOLE_WIDTH),
-    (SM89, float32, int8.SPLIT_WIDTH),
-    (SM120, bfloat16, int8.ONE_FRAGMENT),
+    (SM90A, float16, int8.STREAMING[0]),
+    (SM90A, bfloat16, int8.STREAMING[1]),
+    (SM80, float16, int8.MMA_TILES[2]),
+    (SM89, float32, int8.STREAMING[2]),
+    (SM89, float32, int8.MMA_TILES[0]),
+    (SM120, bfloat16, int8.STREAMING[0]),
     *((SM90A, dtype, tile) for dtype, tile in zip((float16, float32, bfloat16) * 2, int8.TILES[::-1], strict=False)),
 ]
 FOUR_CONSUMERS = [
@@ -117,7 +118,7 @@ PROGRAMS = [
     int8.quantise_program(SM80, bfloat16),
     int8.dequantise_program(SM80, float32),
     int8.product_program(SM90A, bfloat16, int8.TILES[-1], grouped=True),
-    int8.product_program(SM80, bfloat16, int8.ONE_FRAGMENT, grouped=True),
+    int8.product_program(SM80, bfloat16, int8.STREAMING[0], grouped=True),
     *kernels_for(Variant(90, bfloat16, 128, 128))[:2],
     kernels_for(Variant(90, bfloat16, 128, 128)).forward.program,
     kernels_for(Variant(90, float16, 64, 64)).forward.program,

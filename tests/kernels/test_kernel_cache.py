@@ -147,7 +147,7 @@ def test_a_card_that_is_newer_than_the_compiler_is_named(cuda_toolchain, monkeyp
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(9, 0), (99, 0)][device])
     monkeypatch.setattr(toolchain, "architecture_of", toolchain.architecture_of.__wrapped__)
     toolchain.check_compiles_for(0)
-    for needs_kernels in (toolchain.check_compiles_for, int8_operators._product_on_gpu):
+    for needs_kernels in (toolchain.check_compiles_for, int8_operators.has_kernels):
         with pytest.raises(toolchain.ToolchainError, match="too old for the future card; upgrade it"):
             needs_kernels(1)
 

@@ -135,19 +135,19 @@ def launches_of(call: Product, target: Target) -> tuple[Launches, int]:
     gathering = structs.GatherParams(tokens, gathered, block_tokens, tile_tokens=product.tokens, splits=splits)
     blocks = token_tiles * product.tokens // block_tokens * splits
     launches.add(programs.gather_program(target, dtype, grouped), blocks, gathering)
+    if program.params is structs.TiledMmaParams:
+        launches.add(program, tiles, structs.TiledMmaParams(tokens, layer, gathered, token_tiles))
+        return launches, workspace_bytes
     multiplying = structs.TiledParams(
         weight=_matrix_map(Address("weight"), groups, features, width, product.features),
-        levels=_matrix_map(levels, 1, count, padded, product.tokens // product.cluster),
-        outliers=_matrix_map(values, terms, count, 2 * padded, product.tokens // product.cluster),
+        levels=_matrix_map(levels, 1, count, padded, product.tokens),
+        outliers=_matrix_map(values, terms, count, 2 * padded, product.tokens),
         tokens=tokens,
         layer=layer,
         gathered=gathered,
         token_tiles=token_tiles,
     )
-    clusters = min(
-        token_tiles * ceil_div(features, product.features * product.cluster), multiprocessors // product.cluster
-    )
-    launches.add(program, clusters * product.cluster, multiplying)
+    launches.add(program, min(tiles, multiprocessors), multiplying)
     return launches, workspace_bytes
 
 

@@ -98,6 +98,14 @@ struct Layer {
   }
 };
 
+// The n-th tile's tokens and features. Tiles go through all the features for one band of tokens, which stays in L2.
+INLINE int2 tile_in_bands(int n, int token_tiles, int feature_tiles) {
+  constexpr int kBandTiles = kGrouped ? 1 : 8;
+  const int band_start = n / (kBandTiles * feature_tiles) * kBandTiles, in_band = n - band_start * feature_tiles;
+  const int band_tiles = min(kBandTiles, token_tiles - band_start);
+  return {band_start + in_band % band_tiles, in_band / band_tiles};
+}
+
 struct OutlierList {
   int steps;
   int by_windows;  // whether each step's columns lie in one window, so that its weights can come as a tile

@@ -14,18 +14,17 @@ from . import structs
 
 
 class Streaming(NamedTuple):
-    """The mma.sync product. streaming.cu explains the fields."""
+    """The product for a few tokens. streaming.cu explains the fields."""
 
     feature_tiles: int
     token_tiles: int
-    groups: int
     splits: int
     chunks: int
     resident_blocks: int
 
     @property
     def features(self) -> int:
-        return 16 * self.feature_tiles * self.groups
+        return 16 * self.feature_tiles
 
     @property
     def tokens(self) -> int:
@@ -33,20 +32,19 @@ class Streaming(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """The wgmma product."""
+    """The product for many."""
 
     features: int
     tokens: int
 
-    @property
-    def cluster(self) -> int:
-        return TUNE["cluster"] if self.features > 64 else 1
 
-
-TUNE = {"cluster": 1}
-ONE_FRAGMENT, TWO_FRAGMENTS = Streaming(1, 1, 1, 8, 2, resident_blocks=4), Streaming(2, 2, 1, 8, 2, resident_blocks=2)
-SPLIT_WIDTH, WHOLE_WIDTH = Streaming(2, 4, 1, 8, 2, resident_blocks=1), Streaming(2, 4, 4, 1, 2, resident_blocks=2)
+STREAMING = (
+    Streaming(1, 1, 8, 2, resident_blocks=4),
+    Streaming(2, 2, 8, 2, resident_blocks=2),
+    Streaming(2, 4, 8, 2, resident_blocks=1),
+)
 TILES = Tiled(64, 32), Tiled(64, 64), Tiled(64, 128), Tiled(128, 128), Tiled(128, 256)
+MMA_TILES = Tiled(128, 64), Tiled(128, 128), Tiled(128, 256)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,15 +56,16 @@ def choose_product(
         tokens = 3 * tokens // (2 * groups)
     # Beyond 16 tokens, reading them again for every few features costs more than the tiled kernel's extra launch.
     if tokens <= 16:
-        return ONE_FRAGMENT if tokens <= 8 else TWO_FRAGMENTS
+        return STREAMING[tokens > 8]
 
     def tile_count(product: Streaming | Tiled) -> int:
         return groups * ceil_div(tokens, product.tokens) * ceil_div(features, product.features)
 
-    if target != SM90A:
-        return WHOLE_WIDTH if tile_count(WHOLE_WIDTH) > multiprocessors and tokens > 32 else SPLIT_WIDTH
+    if target != SM90A and (tokens <= 32 or 2 * tile_count(MMA_TILES[0]) < multiprocessors):
+        return STREAMING[2]
     # A tile's time follows the rows that it loads from L2, not its products.
-    return min(TILES, key=lambda tile: ceil_div(tile_count(tile), multiprocessors) * sum(tile))
+    tiles = TILES if target == SM90A else MMA_TILES
+    return min(tiles, key=lambda tile: ceil_div(tile_count(tile), multiprocessors) * sum(tile))
 
 
 def most_token_tiles(tokens: int, tile_tokens: int, groups: int) -> int:
@@ -87,10 +86,10 @@ def gathering(token_tiles: int, tile_tokens: int, idle_multiprocessors: int) -> 
 
 def every_program(target: Target, dtype: torch.dtype) -> list[Program]:
     """All that calls of any size can need, with groups and without."""
-    products = ONE_FRAGMENT, TWO_FRAGMENTS, *(TILES if target == SM90A else (SPLIT_WIDTH, WHOLE_WIDTH))
+    products = (*STREAMING[:2], *TILES) if target == SM90A else (*STREAMING, *MMA_TILES)
     programs = [quantise_program(target, dtype), dequantise_program(target, dtype)]
     for grouped in (False, True):
-        programs += [gather_program(target, dtype, grouped)] * (target == SM90A)
+        programs.append(gather_program(target, dtype, grouped))
         programs += [product_program(target, dtype, product, grouped) for product in products]
     return programs
 
@@ -101,7 +100,7 @@ def _program(
     return make_program(
         Path(__file__).with_name(f"{name}.cu"),
         f"int8_{name}",
-        getattr(structs, f"{name.title()}Params"),
+        getattr(structs, f"{name.title().replace('_', '')}Params"),
         target,
         dtype,
         f"the {target} int8 {name} kernel for {dtype}{' in groups' * grouped}{detail}",
@@ -131,16 +130,18 @@ def product_program(target: Target, dtype: torch.dtype, product: Streaming | Til
     detail = f", in tiles of {product.features} features × {product.tokens} tokens"
     if isinstance(product, Streaming):
         macros = {name.upper(): value for name, value in product._asdict().items()}
-        return _program(
-            "streaming", target, dtype, grouped, detail, THREADS=32 * product.groups * product.splits, **macros
-        )
+        return _program("streaming", target, dtype, grouped, detail, THREADS=32 * product.splits, **macros)
     stage_bytes, consumers = 128 * (product.features + product.tokens), product.features // 64
+    if target != SM90A:
+        stages = min(4, target.shared_limit // stage_bytes)
+        macros = {"THREADS": 256, "TILE_TOKENS": product.tokens, "STAGES": stages, "SHARED_BYTES": stages * stage_bytes}
+        return _program("tiled_mma", target, dtype, grouped, detail, **macros)
     stages = min(12, (target.shared_limit - 1024) // stage_bytes)
     return _program(
         *("tiled", target, dtype, grouped, detail),
         THREADS=128 * (consumers + 1),
         CONSUMERS=consumers,
-        CLUSTER=product.cluster,
+        PING_PONG_ON=int(consumers > 1),
         EVICTS_FIRST=int(consumers == 1),
         TILE_TOKENS=product.tokens,
         STAGES=stages,

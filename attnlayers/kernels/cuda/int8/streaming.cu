@@ -1,11 +1,9 @@
 // The product on mma.sync, for a few tokens: weights go straight from memory to registers, once.
 // A thread takes 16 neighbouring columns of both operands, since the order within a sum is free.
-#include <cute/arch/mma_sm80.hpp>
+#include "mma.cuh"
 
-#include "operands.cuh"
-
-// A warp has FEATURE_TILES x TOKEN_TILES fragments. GROUPS warps lie along the features, and SPLITS along the width.
-constexpr int kWarpFeatures = 16 * FEATURE_TILES, kFeatures = GROUPS * kWarpFeatures, kTokens = 8 * TOKEN_TILES;
+// A warp has FEATURE_TILES x TOKEN_TILES fragments. SPLITS warps lie along the width.
+constexpr int kFeatures = 16 * FEATURE_TILES, kTokens = 8 * TOKEN_TILES;
 constexpr int kChunkWidth = 4 * kPieceWidth;
 
 struct Params {
@@ -25,12 +23,6 @@ INLINE Bytes stream(const int8_t* source) {
                : "=r"(bytes.words[0]), "=r"(bytes.words[1]), "=r"(bytes.words[2]), "=r"(bytes.words[3])
                : "l"(source));
   return bytes;
-}
-
-template <class Mma, class Sum>
-INLINE void mma(Sum (&sum)[4], const uint32_t (&left)[4], uint32_t right_low, uint32_t right_high) {
-  Mma::fma(sum[0], sum[1], sum[2], sum[3], left[0], left[1], left[2], left[3], right_low, right_high, sum[0], sum[1],
-           sum[2], sum[3]);
 }
 
 struct Chunk {
@@ -58,16 +50,14 @@ struct Sums {
       CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i) {
         const uint32_t *upper = chunk.weights[i][0].words + word, *lower = chunk.weights[i][1].words + word;
         CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j)
-            mma<cute::SM80_16x8x32_S32S8S8S32_TN>(inliers[i][j], {upper[0], lower[0], upper[1], lower[1]},
-                                                  chunk.levels[j].words[word], chunk.levels[j].words[word + 1]);
+            mma<InlierMma>(inliers[i][j], {upper[0], lower[0], upper[1], lower[1]}, chunk.levels[j].words[word],
+                           chunk.levels[j].words[word + 1]);
       }
     }
   }
 
   // The weights are in registers already, so a chunk with outliers costs no second read of them.
   INLINE void add_outliers(const Chunk& chunk, const Tokens& tokens, int token, int column) {
-    using Mma = cute::conditional_t<cute::is_same_v<Outlier, F16>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
     uint32_t any_bits = 0;
     CUTE_UNROLL for (uint32_t bits : chunk.outlier_bits) any_bits |= bits;
     if (!__any_sync(kWholeWarp, any_bits)) return;
@@ -90,7 +80,8 @@ struct Sums {
         float2 low = only_outliers(2 * word), high = only_outliers(2 * word + 1);
         CUTE_UNROLL for (int term = 0; term < kTerms; ++term) {
           const uint32_t low_term = take_term(low), high_term = take_term(high);
-          CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i) mma<Mma>(outliers[i][j], left[i], low_term, high_term);
+          CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i)
+              mma<OutlierMma>(outliers[i][j], left[i], low_term, high_term);
         }
       }
     }
@@ -107,10 +98,10 @@ struct Totals {
     for (int at = threadIdx.x; at < kTokens * kPitch; at += THREADS) inliers[at / kPitch][at % kPitch] = 0;
   }
 
-  INLINE void add(const Sums& sums, int group, int split) {
+  INLINE void add(const Sums& sums, int split) {
     CUTE_UNROLL for (int i = 0; i < FEATURE_TILES; ++i) {
       CUTE_UNROLL for (int j = 0; j < 4 * TOKEN_TILES; ++j) {
-        const int feature = group * kWarpFeatures + 16 * i + fragment_row(half_of(j)), token = fragment_column(j);
+        const int feature = 16 * i + fragment_row(half_of(j)), token = fragment_column(j);
         atomicAdd(&inliers[token][feature], int(sums.inliers[i][j / 4][j % 4]));
         outliers[split][token][feature] = sums.outliers[i][j / 4][j % 4];
       }
@@ -131,13 +122,13 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
   const TokenTile tile = p.tokens.tile(blockIdx.x % p.token_tiles, kTokens);
   if (tile.first >= tile.end) return grid_dependency_wait();
   const int first_token = tile.first, first_feature = blockIdx.x / p.token_tiles * kFeatures;
-  const int warp = uniform(threadIdx.x / 32), group = warp / SPLITS, split = warp % SPLITS;
+  const int split = uniform(threadIdx.x / 32);
   const Affine affine = p.layer.affine(tile.group, first_feature + threadIdx.x % kFeatures);
   totals.clear();
   __syncthreads();
   grid_dependency_wait();
 
-  const int feature = first_feature + group * kWarpFeatures + lane() / 4, token = first_token + lane() / 4;
+  const int feature = first_feature + lane() / 4, token = first_token + lane() / 4;
   Sums sums;
   constexpr int kStepWidth = CHUNKS * kChunkWidth;
   CUTE_NO_UNROLL for (int start = split * kStepWidth; start < p.tokens.width; start += SPLITS * kStepWidth) {
@@ -148,7 +139,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
     CUTE_UNROLL for (int c = 0; c < CHUNKS; ++c)
         sums.add_outliers(chunks[c], p.tokens, token, column + c * kChunkWidth);
   }
-  totals.add(sums, group, split);
+  totals.add(sums, split);
   __syncthreads();
 
   static_assert(THREADS % kFeatures == 0);

@@ -63,6 +63,13 @@ class TiledParams(NamedTuple):
     token_tiles: int
 
 
+class TiledMmaParams(NamedTuple):
+    tokens: Tokens
+    layer: Layer
+    gathered: Gathered
+    token_tiles: int
+
+
 class DequantiseParams(NamedTuple):
     weight: Pointer
     scales: Pointer

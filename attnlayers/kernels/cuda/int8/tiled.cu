@@ -1,17 +1,14 @@
 // The product on wgmma, for many tokens. Features are the rows of a tile, and each consumer takes 64 of them.
 // The integer sums are rescaled in their registers, and the outliers' product is then added in floating point.
 // The kernel before this one only gathers, and lets this one start once the levels are ready. So the two overlap.
-#include <cute/arch/cluster_sm90.hpp>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "../common/ping_pong.cuh"
 #include "../common/tma_tile.cuh"
 #include "../common/wgmma.cuh"
 #include "operands.cuh"
 
-constexpr int kFeatures = 64 * CONSUMERS, kTokens = TILE_TOKENS, kStepWidth = kWindow, kBandTiles = kGrouped ? 1 : 8;
-
-// Blocks that take neighbouring features of the same tokens. Each loads a share of those for all.
-constexpr int kCluster = CLUSTER;
+constexpr int kFeatures = 64 * CONSUMERS, kTokens = TILE_TOKENS, kStepWidth = kWindow;
 
 #define INTEGER_WGMMA_NAME(N) gmma::MMA_64x##N##x32_S32S8S8_SS_TN
 #define INTEGER_WGMMA(N) INTEGER_WGMMA_NAME(N)
@@ -46,17 +43,14 @@ struct Job {
   }
 };
 
-// Jobs go through all the features for one band of tokens, which stays in L2, and then through the next band.
 template <class Work>
 INLINE void for_each_job(const Params& p, Work work) {
-  const int token_tiles = p.token_tiles,
-            feature_tiles = (p.layer.features + kCluster * kFeatures - 1) / (kCluster * kFeatures);
-  CUTE_NO_UNROLL for (int job = blockIdx.x / kCluster; job < token_tiles * feature_tiles; job += gridDim.x / kCluster) {
-    const int band_start = job / (kBandTiles * feature_tiles) * kBandTiles, in_band = job - band_start * feature_tiles;
-    const int band_tiles = min(kBandTiles, token_tiles - band_start), token_tile = band_start + in_band % band_tiles;
-    const TokenTile tokens = p.tokens.tile(token_tile, kTokens);
+  const int feature_tiles = (p.layer.features + kFeatures - 1) / kFeatures;
+  CUTE_NO_UNROLL for (int job = blockIdx.x; job < p.token_tiles * feature_tiles; job += gridDim.x) {
+    const int2 place = tile_in_bands(job, p.token_tiles, feature_tiles);
+    const TokenTile tokens = p.tokens.tile(place.x, kTokens);
     if (kGrouped && tokens.first >= tokens.end) break;
-    work(Job{int(in_band / band_tiles * kCluster + blockIdx.x % kCluster) * kFeatures, tokens});
+    work(Job{place.y * kFeatures, tokens});
   }
 }
 
@@ -69,15 +63,7 @@ INLINE void load(const Params& p, Shared& shared) {
                                                column / 2);
     };
     auto load_tokens = [&](const TensorMap& map, int term, int column) {
-      auto& tile = shared.tokens[pipeline.slot(turn)];
-      Barrier& filled = pipeline.full_barrier(turn);
-      if (kCluster == 1) return tile.load(map, filled, 0, term, job.tokens.first, column);
-      if (!cute::elect_one_sync()) return;
-      const int row = blockIdx.x % kCluster * (kTokens / kCluster);
-      filled.arrive_and_expect_tx(sizeof(tile));
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, reinterpret_cast<uint64_t*>(&filled), (1 << kCluster) - 1,
-                                             uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                             tile.slabs[0] + row * kWindow, column, job.tokens.first + row, term, 0);
+      shared.tokens[pipeline.slot(turn)].load(map, pipeline.full_barrier(turn), 0, term, job.tokens.first, column);
     };
     CUTE_NO_UNROLL for (int column = 0; column < p.tokens.width; column += kStepWidth, ++turn) {
       pipeline.producer_acquire(turn);
@@ -97,8 +83,6 @@ INLINE void load(const Params& p, Shared& shared) {
       }
     }
   });
-  // The other blocks' consumers write to this one's barriers until they are done.
-  CUTE_NO_UNROLL for (int left = kCluster > 1 ? STAGES : 0; left > 0; --left) pipeline.producer_acquire(turn++);
 }
 
 using OutlierOperand = uint32_t[Gathered::kStep / 4];
@@ -106,16 +90,24 @@ using OutlierOperand = uint32_t[Gathered::kStep / 4];
 // A warp's 16 features in one step's outlier columns. No copy of the weights is made for them.
 struct OutlierWeights {
   int bytes[Gathered::kStep / 2];
+  // For `pick`, each lane has two columns of every step. They are asked for a batch of steps before they are needed.
+  static constexpr int kBatch = 4;
+  int2 coming[kBatch];
+  uint64_t ready = 0;  // a byte for each
 
-  int2 coming;  // the lane's two columns of the next step to `pick`
-
-  INLINE void look_ahead(const Params& p, const Job& job, int step) {
-    coming = reinterpret_cast<const int2*>(job.outlier_columns(p, step))[lane()];
+  INLINE void ask(const Params& p, const Job& job, int step, int steps) {
+    CUTE_UNROLL for (int n = 0; n < kBatch; ++n) coming[n] =
+        reinterpret_cast<const int2*>(job.outlier_columns(p, min(step + n, steps - 1)))[lane()];
   }
 
-  INLINE void pick(const char* window, int first_row) {
-    const int8_t* row = reinterpret_cast<const int8_t*>(window) + (first_row + fragment_row(0)) * kWindow;
-    const uint32_t own = __byte_perm(coming.x, coming.y, 0x40);
+  // From the step's window in shared memory.
+  INLINE void pick(const Params& p, const Job& job, int step, int steps, const char* rows) {
+    if (step % kBatch == 0) {
+      CUTE_UNROLL for (const int2& two : coming) ready = ready >> 16 | uint64_t(__byte_perm(two.x, two.y, 0x40)) << 48;
+      ask(p, job, step + kBatch, steps);
+    }
+    const int8_t* row = reinterpret_cast<const int8_t*>(rows) + fragment_row(0) * kWindow;
+    const uint32_t own = ready >> step % kBatch * 16;
     const int swizzle = 16 * fragment_row(0);
     CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 2; i += 4) {
       const uint32_t two = __shfl_sync(kWholeWarp, own, fragment_column(i) / 2);
@@ -124,6 +116,7 @@ struct OutlierWeights {
     }
   }
 
+  // From where they lie in global memory.
   INLINE void fetch(const Params& p, const Job& job, int feature, int step) {
     const int* list = job.outlier_columns(p, step);
     CUTE_UNROLL for (int i = 0; i < Gathered::kStep / 2; i += 2) {
@@ -142,6 +135,7 @@ struct Consumer {
   const Params& p;
   Shared& shared;
   const int warp;
+  const PingPong ping_pong{warp / 4};
   unsigned turn = 0;
 
   INLINE void run(const Job& job) {
@@ -161,12 +155,12 @@ struct Consumer {
     CUTE_NO_UNROLL for (; issued < steps - 3; ++issued) add_inliers(integers);
     OutlierWeights weights;
     const OutlierList list = {uniform(found.steps), uniform(found.by_windows)};
-    if (list.by_windows) weights.look_ahead(p, job, 0);
+    if (list.by_windows) weights.ask(p, job, 0, list.steps);
     else if (list.steps > 0) weights.fetch(p, job, feature, 0);
     CUTE_NO_UNROLL for (; issued < steps; ++issued) add_inliers(integers);
     cute::warpgroup_wait<0>();
     pin(integers);
-    release(turn - 1);
+    shared.pipeline.consumer_release(turn - 1);
 
     Fragment<kTokens> sums;
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; i += 2) {
@@ -176,45 +170,35 @@ struct Consumer {
     }
     auto pick = [&](int step, unsigned of_turn) {
       shared.pipeline.consumer_wait(of_turn);
-      weights.pick(shared.weights[shared.pipeline.slot(of_turn)].slabs[0], 16 * warp);
-      weights.look_ahead(p, job, min(step + 1, list.steps - 1));
+      weights.pick(p, job, step, list.steps,
+                   shared.weights[shared.pipeline.slot(of_turn)].slabs[0] + 16 * warp * kWindow);
     };
     if (list.by_windows) pick(0, turn);
-    // One step's weights are made ready while the product of the step before it runs.
-    auto add_outliers = [&](int step, OutlierOperand& operand, OutlierOperand& next) {
+    CUTE_NO_UNROLL for (int step = 0; step < list.steps; ++step) {
+      OutlierOperand operand;
+      weights.widen(operand);
       CUTE_UNROLL for (int term = 0; term < kTerms; ++term, ++turn) {
         shared.pipeline.consumer_wait(turn);
+        // One consumer gets its weights ready while the other's product runs.
+        pin(operand);
+        ping_pong.await(PingPongOn::kMma);
         issue_accumulate<OutlierMma>(sums, operand, shared.tokens[shared.pipeline.slot(turn)].summed_over_columns());
+        ping_pong.pass(PingPongOn::kMma);
         if (term == kTerms - 1 && step + 1 < list.steps) {
           if (list.by_windows) pick(step + 1, turn + 1);
           else weights.fetch(p, job, feature, step + 1);
-          weights.widen(next);
-          pin(next);
-          shared.pipeline.consumer_wait(turn);  // returns at once, but keeps ptxas from widening after the product
         }
         cute::warpgroup_wait<0>();
         pin(sums);
         pin(operand);
-        release(turn);
+        shared.pipeline.consumer_release(turn);
       }
-    };
-    OutlierOperand even, odd;
-    if (list.steps > 0) weights.widen(even);
-    CUTE_NO_UNROLL for (int step = 0; step < list.steps; step += 2) {
-      add_outliers(step, even, odd);
-      if (step + 1 < list.steps) add_outliers(step + 1, odd, even);
     }
     CUTE_UNROLL for (int i = 0; i < kTokens / 2; ++i) sums[i] = affine[half_of(i)](sums[i]);
     store(sums, feature, job.tokens);
   }
 
  private:
-  INLINE void release(unsigned of_turn) const {
-    if (kCluster == 1) return shared.pipeline.consumer_release(of_turn);
-    __syncwarp();
-    shared.pipeline.empty_barriers[shared.pipeline.slot(of_turn)].arrive(lane(), lane() < kCluster);
-  }
-
   INLINE void issue_inliers(uint32_t (&integers)[kTokens / 2], bool accumulate) {
     const int slot = shared.pipeline.slot(turn);
     shared.pipeline.consumer_wait(turn++);
@@ -226,7 +210,7 @@ struct Consumer {
   INLINE void add_inliers(uint32_t (&integers)[kTokens / 2]) {
     issue_inliers(integers, true);
     cute::warpgroup_wait<1>();
-    release(turn - 2);
+    shared.pipeline.consumer_release(turn - 2);
   }
 
   INLINE void store(const Fragment<kTokens>& values, int first_feature, const TokenTile& tokens) const {
@@ -255,20 +239,15 @@ struct Consumer {
   }
 };
 
-extern "C" __global__
-#if CLUSTER > 1
-__cluster_dims__(CLUSTER, 1, 1)
-#endif
-    __launch_bounds__(THREADS, 1) void attnlayers_int8_tiled(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void attnlayers_int8_tiled(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x == 0) {
     p.weight.prefetch(), p.levels.prefetch(), p.outliers.prefetch();
-    shared.pipeline.init(2, 4 * CONSUMERS * kCluster);
+    shared.pipeline.init(2, 4 * CONSUMERS);
     cutlass::arch::fence_barrier_init();
   }
-  if constexpr (kCluster > 1) cute::cluster_sync();
-  else __syncthreads();
+  __syncthreads();
 
   // The producer's warpgroup hands its registers to the consumers. A lone consumer has all it can address already.
   const int warp = uniform(threadIdx.x / 32);

@@ -6,7 +6,7 @@
 // consumer keeps its 64 keys by never holding both the scores and the d weights.
 #include "../backward_rows.cuh"
 #include "work_queue.cuh"
-#include "ping_pong.cuh"
+#include "../../common/ping_pong.cuh"
 #include "../../common/tma_tile.cuh"
 #include "../../common/wgmma.cuh"
 

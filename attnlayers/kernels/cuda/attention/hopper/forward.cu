@@ -1,7 +1,7 @@
 // Attention forward for sm_90a: Q·Kᵀ, softmax and P·V in one launch. Each consumer takes 64 query rows.
 #include "../forward_rows.cuh"
 #include "work_queue.cuh"
-#include "ping_pong.cuh"
+#include "../../common/ping_pong.cuh"
 #include "../../common/tma_tile.cuh"
 #include "../../common/wgmma.cuh"
 

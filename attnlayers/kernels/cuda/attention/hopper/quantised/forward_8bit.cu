@@ -1,6 +1,6 @@
 // Attention forward with Q·Kᵀ in int8 and P·V in FP8. Each consumer takes 64 query rows, and quantises them itself.
+// Consumers take no turns: that measured slower.
 #include "../work_queue.cuh"
-#include "../ping_pong.cuh"
 #include "../../../common/tma_tile.cuh"
 #include "../../../common/wgmma.cuh"
 #include "softmax_8bit.cuh"
@@ -130,7 +130,7 @@ struct Queries {
 struct Consumer {
   const Params& p;
   Shared& shared;
-  const PingPong ping_pong;
+  const int group;
   unsigned turn = 0;
 
   INLINE void run() {
@@ -139,7 +139,7 @@ struct Consumer {
                         [&](const Work& work, const Mask& mask) {
                           const Queries queries(p, work, mask, warp_row, shared.queries.slabs[0]);
                           cutlass::arch::fence_view_async_shared();
-                          cutlass::arch::NamedBarrier::sync(128, kConsumers + ping_pong.group);
+                          cutlass::arch::NamedBarrier::sync(128, kConsumers + group);
                           RunningOutput output;
                           CUTE_NO_UNROLL for (int step = 0; step < work.steps; ++step, ++turn)
                               attend(work, mask, work.row + warp_row, work.column_at(step), queries, output);
@@ -153,7 +153,7 @@ struct Consumer {
     const int slot = shared.key_pipeline.slot(turn);
     Scores scores;
     shared.key_pipeline.consumer_wait(turn);
-    issue_product<ScoreMma, kDim / 2>(scores, shared.queries.summed_over_columns(64 * ping_pong.group),
+    issue_product<ScoreMma, kDim / 2>(scores, shared.queries.summed_over_columns(64 * group),
                                       shared.keys[slot].summed_over_columns());
     const float* key_scales = p.quantised.key_scales + p.quantised.first_key_of(key_head_of(p, work));
     float steps[2];
@@ -166,7 +166,6 @@ struct Consumer {
     pin(scores);
     shared.key_pipeline.consumer_release(turn);
 
-    if (TURN == 0) ping_pong.await(PingPongOn::kExp);
     CUTE_UNROLL for (int n = 0; n < kSpans && !sees_all; ++n) {
       const auto visible = mask.bits(p.visibility.blocks, work.batch, work.head, first_row, key + n * kSpan);
       CUTE_UNROLL for (int i = 0; i < kSpan / 2; ++i) if (!visible.shows(i)) scores[n * kSpan / 2 + i] =
@@ -174,10 +173,8 @@ struct Consumer {
     }
     CUTE_UNROLL for (int half = 0; half < 2; ++half) steps[half] *= queries.steps[half];
     const TileWeights tile(scores, steps);
-    if (TURN == 1) ping_pong.await(PingPongOn::kExp);
     Weights weights;
     CUTE_UNROLL for (int n = 0; n < kTileK / 8; ++n) weights[n] = tile.word(scores, n);
-    ping_pong.pass(PingPongOn::kExp, __uint_as_float(weights[kTileK / 16]));
 
     Fragment<kDim + 8> product;
     pin(weights);
@@ -224,5 +221,5 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayer
   if (threadIdx.x == 32) p.key.prefetch(), p.value.prefetch();
   run_roles<Shared>([&](Shared& shared) { load_keys(p, shared); }, [&](Shared& shared) { load_values(p, shared); },
                     [&](Shared& shared) { shared.queue.assist(p, 0, 0); },
-                    [&](Shared& shared, int group) { Consumer{p, shared, PingPong(group)}.run(); });
+                    [&](Shared& shared, int group) { Consumer{p, shared, group}.run(); });
 }

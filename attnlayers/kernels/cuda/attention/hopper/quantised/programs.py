@@ -17,7 +17,6 @@ from ...variants import Variant
 MAX_DIM = 128
 CHANNELS_PER_BLOCK = 32  # as `kWidth` in measure_channels.cu
 MOST_SPAN = 128  # as `kSpan`
-TUNE = {"ping_pong": 0, "TURN": 0, "tile_k": 256}
 
 
 class Source(NamedTuple):
@@ -96,13 +95,12 @@ def _kernels(variant: Variant) -> Kernels:
 def _layout(variant: Variant) -> Layout:
     dim = variant.head_dim
     # Wide tiles halve what is spent on each tile besides its scores.
-    tile_k, resident_blocks = (64, 2) if variant.fine else (TUNE["tile_k"] if variant.is_plain else 128, 1)
-    consumers = 1 if variant.fine else 3 if dim == 64 and tile_k == 128 and variant.is_plain else 2
+    tile_k, resident_blocks = (64, 2) if variant.fine else (256 if variant.is_plain else 128, 1)
+    consumers = 1 if variant.fine else 2
     tiling = Tiling(64 * consumers, tile_k, 4 * consumers, stages=3, resident_blocks=resident_blocks)
-    producers, computers = {1: (40, 216), 2: (24, 240) if variant.is_plain else (40, 232), 3: (32, 160)}[consumers]
+    producers, computers = (40, 216) if variant.fine else (24, 240) if variant.is_plain else (40, 232)
     macros = {
         "DIM": dim,
-        **{k: v for k, v in TUNE.items() if k.isupper()},
         "OUTPUT_COLUMNS": dim + 8,
         "CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED": 1,
         "OWNS_KEYS": 0,
@@ -112,7 +110,6 @@ def _layout(variant: Variant) -> Layout:
         "CONSUMER_REGISTERS": computers,
         "PLANE_STAGES": tiling.plane_stages,
         "EVICTS_FIRST": 0,
-        "PING_PONG_ON": TUNE["ping_pong"] if consumers > 1 else 0,
     }
     queue = tiling.plane_stages * planes_bytes(variant, tiling) + 2 * work_info_bytes(variant, tiling.tile_q)
     stage = 2 * tile_k * dim + 1024 * ceil_div(tile_k, MOST_SPAN) + 32

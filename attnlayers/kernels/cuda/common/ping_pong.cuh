@@ -3,7 +3,7 @@
 #pragma once
 #include <cutlass/arch/barrier.h>
 
-#include "../../common/numerics.cuh"
+#include "numerics.cuh"
 
 enum class PingPongOn { kNone, kMma, kExp };
 constexpr PingPongOn kPingPongOn = PingPongOn(PING_PONG_ON);
