@@ -103,14 +103,17 @@ def _vendor_refusals(call: AttentionCall) -> list[str]:
     """The operator's own checks miss most of these."""
     mask, head_dim, needs_gradients = call._mask, call.query.shape[3], call.requires_grad
     group = call.query.shape[1] // call.key.shape[1]
+    rows, columns = (GRAIN, GRAIN) if mask.blocks is None else (mask.blocks.rows, mask.blocks.columns)
     limits = {
         "it takes only float16 and bfloat16": call.query.dtype not in vendor.DTYPES,
         "it takes only head dims 64 and 128": head_dim not in vendor.FORWARD_DIMS,
         "its values must have the keys' head dim": call.value.shape[3] != head_dim,
         "its backward pass takes only head dim 128": needs_gradients and head_dim != vendor.BACKWARD_DIM,
         "its query heads per key head must be a power of 2, up to 64": group not in vendor.GROUPS,
-        "its key blocks must be multiples of 128": mask.blocks is not None
-        and mask.blocks.columns % vendor.KEY_BLOCK_MULTIPLE != 0,
+        "its backward pass takes no grouped heads": needs_gradients and group > 1,
+        "its key blocks must be multiples of 128": columns % vendor.KEY_BLOCK_MULTIPLE != 0,
+        "its backward pass needs query blocks in multiples of 16": needs_gradients
+        and rows % vendor.BACKWARD_QUERY_BLOCK_MULTIPLE != 0,
         "it takes no mask but BlockSparse": mask.min_diagonal is not None
         or mask.max_diagonal is not None
         or not mask._replace(blocks=None).is_band(),

@@ -36,8 +36,8 @@ def meta(*shape, dtype=torch.bfloat16, gradients=True):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=gradients and dtype.is_floating_point)
 
 
-def shapes_from(backend, dtype=torch.bfloat16, head_dim=128, gradients=True, **options):
-    sizes = [(2, 4, 300, head_dim), (2, 2, 2100, head_dim), (2, 2, 2100, head_dim)]
+def shapes_from(backend, dtype=torch.bfloat16, head_dim=128, gradients=True, key_heads=2, **options):
+    sizes = [(2, 4, 300, head_dim), *[(2, key_heads, 2100, head_dim)] * 2]
     inputs = [meta(*size, dtype=dtype, gradients=gradients) for size in sizes]
     outputs = attnlayers.attention(*inputs, backend=backend, **options)
     outputs = list(outputs) if options.get("return_lse") else [outputs]
@@ -54,7 +54,8 @@ def sparse(rows, columns):
 def adapter_report():
     sizes = (128, 256, 512, 1024)
     with Recorder() as recorder:
-        training = [shapes_from("block_sparse", mask=sparse(rows, columns)) for rows in sizes for columns in sizes]
+        masks = [sparse(rows, columns) for rows in sizes for columns in sizes]
+        training = [shapes_from("block_sparse", key_heads=4, mask=mask) for mask in masks]
         inference = shapes_from("block_sparse", torch.float16, 64, gradients=False, return_lse=True)
     return {"training": training, "inference": inference, "operators": sorted(recorder.operators)}
 
@@ -104,6 +105,7 @@ def main():
         "schemas": [str(getattr(torch.ops.npu, name).default._schema) for name in names],
         "device_problems": toolchain.device_problems(0),
         "vendor_problems": toolchain.vendor_problems(),
+        "cann": toolchain._cann_version(),
     }
     with (
         mock.patch.dict(_block_sparse._BY_DEVICE, meta=_block_sparse._BY_DEVICE["npu"]),

@@ -12,8 +12,11 @@ if [ $# = 1 ]; then
     echo "$1" >"$(echo .venv-ascend/lib/python3*/site-packages)/torch.pth"
 else
     "${pip[@]}" install --no-compile torch==2.13.0
-    # A CUDA build of torch brings NVIDIA's Triton, which shares its folder with Ascend's.
-    "${pip[@]}" uninstall --yes triton
 fi
-"${pip[@]}" install --no-compile --editable ".[npu]" torch-npu==2.13.0 triton-ascend==3.2.0 ascendnpu-ir==1.2.0 \
-    hypothesis pytest pytest-xdist
+# The steps of docs/ascend.md, so the resolver chooses torch-npu.
+"${pip[@]}" install --no-compile --editable ".[npu]" "torch==$(.venv-ascend/bin/python -c 'import torch; print(torch.__version__)')"
+# A CUDA build of torch brings NVIDIA's Triton, which shares its folder with Ascend's. It will do where there is no NPU.
+if .venv-ascend/bin/pip show triton &>/dev/null; then
+    "${pip[@]}" uninstall --yes triton triton-ascend
+fi
+"${pip[@]}" install --no-compile triton-ascend==3.2.0 ascendnpu-ir==1.2.0 hypothesis pytest pytest-xdist

@@ -31,7 +31,7 @@ def _scores(query, key, value, blocks, block_shape, layouts, key_heads, scale, l
     assert heads % key_heads == 0 and heads // key_heads < 128 and 128 % (heads // key_heads) == 0, "head counts"
     assert rows > 0 and columns > 0 and columns % 128 == 0, "block shape"
     assert blocks.shape == (batch, heads, math.ceil(q_len / rows), math.ceil(k_len / columns)), "mask shape"
-    assert blocks.dtype == torch.int8 and ((blocks == 0) | (blocks == 1)).all(), "mask values"
+    assert ((blocks == 0) | (blocks == 1)).all(), "mask values"
     assert all(tensor.is_contiguous() for tensor in (query, key, value, blocks)), "strides"
     visible = blocks.repeat_interleave(rows, 2).repeat_interleave(columns, 3)[:, :, :q_len, :k_len].bool()
     scores = query.float() @ _per_query_head(key, heads).mT * (scale if scale > 0 else math.nan)
@@ -48,6 +48,7 @@ def forward(
     softmax_lse_flag=0,
 ):  # fmt: skip
     assert query.shape[3] in (64, 128), "head dim"
+    assert block_sparse_mask.dtype == torch.int8, "mask dtype"
     assert inner_precise == 0 or (inner_precise == 1 and query.dtype == torch.float16), "inner_precise"
     layouts, lengths = (q_input_layout, kv_input_layout), (actual_seq_lengths, actual_seq_lengths_kv)
     scores = _scores(
@@ -66,6 +67,9 @@ def backward(
     actual_seq_lengths_kv, q_input_layout, kv_input_layout, num_key_value_heads, scale_value,
 ):  # fmt: skip
     assert query.shape[3] == 128, "head dim"
+    assert block_sparse_mask.dtype in (torch.uint8, torch.bool), "mask dtype"
+    assert num_key_value_heads == query.shape[1], "head counts"
+    assert block_shape[0] % 16 == 0, "block shape"
     assert all(t.shape == query.shape and t.dtype == query.dtype for t in (d_out, attention_out)), "output"
     assert softmax_lse.shape == (*query.shape[:3], 1) and softmax_lse.dtype == torch.float32, "LSE"
     assert all(tensor.is_contiguous() for tensor in (d_out, attention_out, softmax_lse)), "strides"
@@ -73,17 +77,13 @@ def backward(
     scores = _scores(
         query, key, value, block_sparse_mask, block_shape, layouts, num_key_value_heads, scale_value, lengths
     )
-
-    def per_key_head(tensor):
-        return tensor.unflatten(1, (num_key_value_heads, -1)).sum(2)
-
-    heads, d_out, weights = query.shape[1], d_out.float(), (scores - softmax_lse).exp()
-    d_scores = weights * (d_out @ _per_query_head(value, heads).mT - (d_out * attention_out).sum(3, keepdim=True))
+    d_out, weights = d_out.float(), (scores - softmax_lse).exp()
+    d_scores = weights * (d_out @ value.float().mT - (d_out * attention_out).sum(3, keepdim=True))
     d_scores = d_scores * scale_value if block_sparse_mask.any(3).all() else d_scores * math.nan
-    is_unwritten = per_key_head((scores != -math.inf).sum(2))[..., None] == 0
-    d_query = d_scores @ _per_query_head(key, heads)
-    d_key = per_key_head(d_scores.mT @ query.float()).masked_fill(is_unwritten, math.nan)
-    d_value = per_key_head(weights.mT @ d_out).masked_fill(is_unwritten, math.nan)
+    is_unwritten = (scores == -math.inf).all(2)[..., None]
+    d_query = d_scores @ key.float()
+    d_key = (d_scores.mT @ query.float()).masked_fill(is_unwritten, math.nan)
+    d_value = (weights.mT @ d_out).masked_fill(is_unwritten, math.nan)
     return d_query.to(query.dtype), d_key.to(query.dtype), d_value.to(query.dtype)
 
 

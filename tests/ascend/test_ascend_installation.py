@@ -1,5 +1,6 @@
 """A missing or mismatched part of an Ascend installation gets a message that says what to install."""
 
+import importlib.metadata
 import shutil
 import sys
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ def uncached_probes(monkeypatch):
     for name in ("device_problems", "triton_problems", "vendor_problems"):
         getattr(toolchain, name).cache_clear()
         monkeypatch.setattr(toolchain, name, getattr(toolchain, name).__wrapped__)
+    monkeypatch.setattr(toolchain, "_cann_version", lambda: "8.5.0")
 
 
 def torch_npu(version=f"{RELEASE}.0.post1", available=True, chip="Ascend910B2"):
@@ -63,6 +65,23 @@ def test_triton_problems(monkeypatch, triton):
     monkeypatch.delenv("CC", raising=False)
     package, cann, compiler = toolchain.triton_problems()
     assert "attnlayers[npu]" in package and "bishengir-compile and bisheng" in cann and "g++" in compiler
+
+
+@pytest.mark.parametrize(
+    ("triton", "cann", "release", "named"),
+    [
+        ("3.2.0", "8.5.0", "2.9.0+cpu", []),
+        ("3.2.0", "9.0.0", "2.10.0+cpu", ["CANN 9.0.0"]),
+        ("3.2.0", "9.1.0", "2.14.0+cpu", ["CANN 9.1.0", "C++20"]),
+        ("3.2.1", "9.0.0", "2.10.0+cpu", []),
+    ],
+)
+def test_combinations_that_cannot_build_are_named(monkeypatch, triton, cann, release, named):
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [SimpleNamespace(version=triton)])
+    monkeypatch.setattr(toolchain, "_cann_version", lambda: cann)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(release))
+    problems = [problem for problem in toolchain.triton_problems() if "3.2.0 " in problem and "build" in problem]
+    assert len(problems) == len(named) and all(map(str.__contains__, problems, named))
 
 
 def test_the_real_triton_ascend_is_recognised(ascend_tools, monkeypatch):

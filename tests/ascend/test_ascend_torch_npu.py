@@ -37,13 +37,14 @@ def test_the_stand_in_has_the_real_schemas(report):
 def test_the_meta_functions_accept_the_adapters_calls(report):
     adapter = report["adapter"]
     assert {"npu::npu_block_sparse_attention", "npu::npu_block_sparse_attention_backward"} <= set(adapter["operators"])
-    queries, keys = [2, 4, 300, 128, "torch.bfloat16"], [2, 2, 2100, 128, "torch.bfloat16"]
+    queries, keys = [2, 4, 300, 128, "torch.bfloat16"], [2, 4, 2100, 128, "torch.bfloat16"]
     assert adapter["training"] == 16 * [[queries, queries, keys, keys]]
     assert adapter["inference"] == [[2, 4, 300, 64, "torch.float16"], [2, 4, 300, "torch.float32"]]
 
 
 def test_the_probes_find_the_operator_and_miss_the_device(report):
     assert report["vendor_problems"] == []
+    assert report["cann"] == ""  # this one is empty
     assert report["device_problems"] == ["device: torch_npu sees no NPU; check the driver with npu-smi info"]
 
 

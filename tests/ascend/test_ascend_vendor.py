@@ -8,7 +8,8 @@ from ascend_checks import blocks, check, every_block_shape, random_blocks
 from contract import backend_results, build_mask, random_inputs, results, with_gradients
 from torch import bfloat16, float16, float32, float64
 
-from attnlayers import Causal, Chunked, Padding, UnsupportedError, attention, explain
+from attnlayers import BlockSparse, Causal, Chunked, Padding, UnsupportedError, attention, explain
+from attnlayers.backends import _block_sparse
 
 both_dtypes = pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
 
@@ -16,7 +17,7 @@ both_dtypes = pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
 @every_block_shape
 def test_every_block_shape(vendor_calls, block_shape):
     rows, columns = block_shape
-    shape = {"batch": 1, "key_heads": 1, "q_len": rows + 37, "k_len": 2 * columns + 21, "head_dim": 128}
+    shape = {"batch": 1, "q_len": rows + 37, "k_len": 2 * columns + 21, "head_dim": 128}
     # One head has an empty row of blocks, and no query sees the first keys.
     parts = [blocks([[[0, 0, 1], [0, 1, 0]], [[0, 0, 0], [0, 1, 1]]], block_shape)]
     got = check(with_gradients(random_inputs("cpu", bfloat16, **shape)), parts)
@@ -29,10 +30,11 @@ def test_every_block_shape(vendor_calls, block_shape):
 @pytest.mark.parametrize("leading", [(1, 1), (2, 1), (1, 4), (2, 4)])
 @pytest.mark.parametrize("gradients", [False, True])
 def test_broadcast_layouts_and_strided_inputs(vendor_calls, dtype, leading, gradients):
-    arguments = random_inputs("cpu", dtype, heads=4, key_heads=2, q_len=150, k_len=300, head_dim=64 << gradients)
+    shape = {"key_heads": 4, "head_dim": 128} if gradients else {"key_heads": 2, "head_dim": 64}
+    arguments = random_inputs("cpu", dtype, heads=4, q_len=150, k_len=300, **shape)
     arguments = {name: t.transpose(1, 2).contiguous().transpose(1, 2) for name, t in arguments.items()} | {"scale": 0.2}
     arguments = with_gradients(arguments) if gradients else arguments | {"return_lse": True}
-    check(arguments, [random_blocks(*leading, 150, 300, (40, 128))])
+    check(arguments, [random_blocks(*leading, 150, 300, (48 if gradients else 40, 128))])
     assert vendor_calls == ["forward", "backward"][: 1 + gradients]
 
 
@@ -61,7 +63,7 @@ def test_a_compiled_call_equals_an_eager_one(vendor_calls):
         return attention(**arguments, mask=mask, backend="block_sparse")
 
     mask = build_mask([blocks([[0, 0], [0, 1]])], "cpu")
-    arguments = with_gradients(random_inputs("cpu", bfloat16, key_heads=1, q_len=130, k_len=140, head_dim=128))
+    arguments = with_gradients(random_inputs("cpu", bfloat16, q_len=130, k_len=140, head_dim=128))
     got = results(torch.compile(attend, fullgraph=True, backend="aot_eager"), arguments)
     assert vendor_calls == ["forward", "backward"]
     assert all(torch.equal(got[name], expected) for name, expected in results(attend, arguments).items())
@@ -80,6 +82,8 @@ def call(dtype=float16, **shape):
         (with_gradients(call(head_dim=64)), "backward"),
         (call(heads=3, key_heads=1), "per key head"),
         (call(heads=128, key_heads=1), "per key head"),
+        (with_gradients(call(heads=2, key_heads=1)), "grouped heads"),
+        (with_gradients(call(q_len=30)) | {"mask": build_mask([blocks([[1], [1]], (24, 128))], "cpu")}, "of 16"),
         (call(k_len=100) | {"mask": build_mask([blocks([[1, 1]], (128, 64))], "cpu")}, "key blocks"),
         (call() | {"mask": Causal()}, "no mask but"),
         (call() | {"mask": Chunked(4)}, "no mask but"),
@@ -96,6 +100,15 @@ def call(dtype=float16, **shape):
 def test_explain_gives_the_one_limit_that_sends_a_call_to_our_kernels(ascend, arguments, reason):
     kernel = explain(**arguments, backend="block_sparse").kernel
     assert kernel.startswith("our Triton-Ascend kernels") and reason in kernel and ";" not in kernel
+
+
+def test_auto_takes_block_sparse_for_a_layout_only(ascend, monkeypatch):
+    monkeypatch.setitem(_block_sparse._BY_DEVICE, "meta", _block_sparse._BY_DEVICE["npu"])
+    heads = [torch.empty(1, 3, 118806, 128, dtype=bfloat16, device="meta")] * 3
+    layout = BlockSparse(torch.ones(1, 1, 929, 929, dtype=torch.bool, device="meta"))
+    assert [explain(*heads, mask=mask).backend for mask in (layout, layout & Causal())] == ["block_sparse"] * 2
+    assert [explain(*heads, mask=mask).backend for mask in (None, Causal())] == ["sdpa"] * 2
+    assert explain(*heads, mask=layout, softcap=1.0).backend == "naive"
 
 
 def test_deterministic_gradients_come_from_our_kernels(ascend):

@@ -9,6 +9,7 @@ DTYPES = (torch.float16, torch.bfloat16)
 FORWARD_DIMS = (64, 128)
 BACKWARD_DIM = 128
 KEY_BLOCK_MULTIPLE = 128
+BACKWARD_QUERY_BLOCK_MULTIPLE = 16
 GROUPS = (1, 2, 4, 8, 16, 32, 64)  # query heads per key head: a limit that the vendor states only in its tests
 
 
@@ -20,9 +21,8 @@ def vendor_attention(
     is_empty = ~layout.any(3, keepdim=True)
     is_first = torch.arange(layout.shape[3], device=layout.device) == 0
     blocks = (layout | (is_empty & is_first)).to(torch.int8).expand(*query.shape[:2], -1, -1).contiguous()
-    is_seen = layout.any(2).expand(*query.shape[:2], -1).unflatten(1, (key.shape[1], -1)).any(2)
     empty_rows = _per_token(is_empty, rows, query.shape[2])
-    unseen_keys = _per_token(~is_seen[..., None], columns, key.shape[2])
+    unseen_keys = _per_token(~layout.any(2)[..., None], columns, key.shape[2])
 
     query, key, value = query.masked_fill(empty_rows, 0).contiguous(), key.contiguous(), value.contiguous()
     out, lse = _Attention.apply(query, key, value, blocks, unseen_keys, rows, columns, scale)
@@ -65,6 +65,7 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, out_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, out, lse, blocks, unseen_keys = ctx.saved_tensors
+        blocks = blocks.to(torch.uint8)  # the forward operator is documented for int8, and this one is not
         query_grad, key_grad, value_grad = torch.ops.npu.npu_block_sparse_attention_backward(
             out_grad.contiguous(), query, key, value, out, lse, blocks, ctx.block_shape, **_options(key, ctx.scale)
         )
