@@ -34,6 +34,7 @@ from .timing import machine_name
 from .workloads import WORKLOADS, Workload
 
 _CPU_SET = ["cpu", "layer", "scaling"]
+_ON_REQUEST = [name for name, workload in WORKLOADS.items() if "flash4" in workload.peers]  # they need flash-attn-4
 
 
 class Section(NamedTuple):
@@ -64,7 +65,7 @@ def _sections(device: str, backend: str | None = None, brief: bool = False) -> d
         "int8": Section("cuda", int8.measure, int8.text),
         "eight-bits": Section("cuda", eight_bits.measure, eight_bits.text),
         "models": Section("cuda", models.measure, models.text),
-        "encoders": Section("cuda", encoders.measure, encoders.text),
+        "encoders": Section("cuda", encoders.measure, encoders.text, encoders.plot),
         "language-models": Section("cuda", language_models.measure, language_models.text),
         "sparse": Section(device, sparse.sweep, sparse_report.text, sparse_report.plot),
     }
@@ -74,7 +75,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     known = ", ".join(_sections(device))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {known}; default: the GPU's, or {', '.join(_CPU_SET)}")
+    default = f"the GPU's but {' and '.join(_ON_REQUEST)}, or {', '.join(_CPU_SET)}"
+    parser.add_argument("sections", nargs="*", help=f"any of {known}; default: {default}")
     parser.add_argument(
         "--backend",
         choices=[*available_backends(device), "auto", "peer"],
@@ -86,7 +88,7 @@ def main() -> None:
     args = parser.parse_args()
     sections = _sections(device, args.backend, args.brief)
     gpu_set = [name for name, section in sections.items() if section.device == "cuda"]
-    names = args.sections or (gpu_set if device == "cuda" else _CPU_SET)
+    names = args.sections or ([name for name in gpu_set if name not in _ON_REQUEST] if device == "cuda" else _CPU_SET)
     for name in names:
         if name not in sections:
             parser.error(f"no section is named {name!r}; choose from {known}")

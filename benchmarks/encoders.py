@@ -9,9 +9,11 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import attnlayers
@@ -253,3 +255,19 @@ def text(rows: list[dict[str, Any]]) -> str:
 
     columns = ["model", "as", "ms", "stock, ms", "speed-up", "target", "warm-up, s", "peak MiB; stock's", "difference"]
     return f"### encoders: whole encoders beside the stock ones, by wall time\n\n{table(columns, map(cells, rows))}\n"
+
+
+def plot(title: str, rows: list[dict[str, Any]], path: Path) -> None:
+    """What `optimize` gains on other libraries' models."""
+    rows = [row for row in rows if row["rival"] == "`optimize`"]
+    figure = Figure(figsize=(8, 0.9 + 0.24 * len(rows)), layout="constrained")
+    panel = figure.subplots()
+    bars = panel.barh([row["name"] for row in rows], [row["stock"] / row["ours"] for row in rows], color="#0072b2")
+    panel.bar_label(bars, fmt="%.1f×", fontsize=9, padding=3)
+    panel.axvline(1, color="#303030", linewidth=1)
+    panel.set_ylim(len(rows) - 0.4, -0.6)
+    panel.set_xlabel("speed-up of optimize over the stock model, by wall time")
+    panel.tick_params(labelsize=9)
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, fontsize=11)
+    figure.savefig(path, dpi=100)

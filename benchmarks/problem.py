@@ -17,7 +17,7 @@ KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-PEERS = (*KERNELS, "default")  # the last leaves the choice to torch
+PEERS = (*KERNELS, "flash4", "default")  # the last leaves the choice to torch
 Results = tuple[Tensor, ...]  # the output, then any gradients
 
 
@@ -67,10 +67,18 @@ class Problem:
             rate, grouped = self.case.dropout * dropout, bool(self.case.key_heads)
             return F.scaled_dot_product_attention(query, key, value, bias, rate, self.case.causal, enable_gqa=grouped)
 
+        if kernel == "flash4":
+            return self._results(self._flash4)
         if kernel not in KERNELS:
             return self._results(forward)
         with sdpa_kernel(KERNELS[kernel]):
             return self._results(forward)
+
+    def _flash4(self, *heads: Tensor) -> Tensor:
+        from flash_attn.cute import flash_attn_func
+
+        out, _ = flash_attn_func(*(tensor.transpose(1, 2) for tensor in heads), causal=self.case.causal)
+        return out.transpose(1, 2)
 
     def _results(self, forward: Callable[..., Tensor]) -> Results:
         if not self.case.backward:

@@ -15,6 +15,7 @@ _COLOURS = {
     "cudnn": "#303030",
     "flash": "#808080",
     "efficient": "#c0c0c0",
+    "flash4": "#303030",
     "default": "#303030",
     "naive": "#d55e00",
     "sdpa": "#e69f00",

@@ -84,10 +84,12 @@ _LONG_TRAINING = [replace(case, backward=True) for case in _LONG]
 
 WORKLOADS = {
     "long": Workload("bf16 forward at length 8192", _LONG, mean=1.05, least=0.95, peers=("cudnn",)),
-    "long-training": Workload("the same with backward", _LONG_TRAINING, mean=1.05, least=0.9, peers=("cudnn",)),
+    "long-training": Workload("the same with backward", _LONG_TRAINING, mean=1.25, least=0.9, peers=("cudnn",)),
+    "flash4": Workload("the long forward up to head dim 128", _LONG[:4], mean=1.08, least=1, peers=("flash4",)),
+    "flash4-wide": Workload("the same at 256, near the card's limit", _LONG[4:], mean=1, least=1, peers=("flash4",)),
     "mma": Workload("the long forward on mma.sync", _LONG, mean=0.9, least=0, peers=("flash",), backend="cutlass_mma"),
     "mma-training": Workload(
-        "the same with backward", _LONG_TRAINING, mean=0.9, least=0, peers=("flash",), backend="cutlass_mma"
+        "the same with backward", _LONG_TRAINING, mean=1.03, least=0, peers=("flash",), backend="cutlass_mma"
     ),
     "float32": Workload(
         "an ASR encoder's shape in float32",
@@ -97,9 +99,18 @@ WORKLOADS = {
     ),
     "float32-wide": Workload(
         "wider heads in float32",
-        [Case(4, 1024, 8, dim, dtype=torch.float32, backward=back) for dim in (64, 128) for back in (False, True)],
+        [
+            Case(4, 1024, 8, dim, dtype=torch.float32, backward=back)
+            for dim, back in ((64, False), (64, True), (128, False))
+        ],
         mean=0,
         least=0,
+    ),
+    "float32-training": Workload(
+        "the widest of them with backward",
+        [Case(4, 1024, 8, 128, dtype=torch.float32, backward=True)],
+        mean=1.25,
+        least=1.25,
     ),
     "dropout": Workload(
         "bf16 training with dropout", [Case(16, 1024, 8, 64, backward=True, dropout=0.1)], mean=1.15, least=1.15

@@ -5,11 +5,13 @@ import re
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from attnlayers.interop.flash_attn import flash_attn_func
 from benchmarks import __main__ as report
 from benchmarks import layer_grid, rivals, rivals_report, scaling, sparse, timing
 from benchmarks.floor import RATES, floor
@@ -91,6 +93,16 @@ def test_rivals_that_cannot_run_are_named_with_the_reason(monkeypatch):
     assert row["peer"] == "flash"
     assert "| refuses |" in (text := rivals_report.text("tiny", ON_THE_CPU, [row]))
     assert "| out of memory |" in text
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flashattention_4_gets_its_layout_and_is_checked_like_any_peer(monkeypatch, causal):
+    theirs = SimpleNamespace(flash_attn_func=lambda *heads, **options: (flash_attn_func(*heads, **options), None))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", theirs)
+    row = rivals.measure(
+        replace(ON_THE_CPU, peers=("flash4",)), replace(TINY, causal=causal), "sdpa", every_rival=False
+    )
+    assert row["peer"] == "flash4" and row["rivals"]["flash4"]["error"] < 1e-6
 
 
 @pytest.mark.parametrize(("speedups", "verdict"), [((1, 1.5), "met"), ((1, 1.4), "not met"), ((0.8, 4), "not met")])
