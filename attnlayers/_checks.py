@@ -75,6 +75,14 @@ def checked_skip(model: nn.Module, skip: Any) -> list[str]:
     return patterns
 
 
+def library_class(value: object, package: str, *names: str) -> type | None:
+    """The nearest of the value's classes that has one of the names and comes from the package, left unimported."""
+    for cls in type(value).__mro__:
+        if cls.__name__ in names and f"{cls.__module__}.".startswith(f"{package}."):
+            return cls
+    return None
+
+
 def is_overridden(instance: object, cls: type, method: str) -> bool:
     """Whether a subclass, or the instance itself, has replaced that method of `cls`."""
     return method in instance.__dict__ or getattr(type(instance), method) is not getattr(cls, method)

@@ -15,7 +15,7 @@ from ..layers._switch import attention_layers
 from ..masks import Mask
 from ..masks._lowered import Extent
 from ..masks._offsets import query_offset
-from ._refusals import check_model, overridden
+from ._refusals import check_layers, overridden
 from ._ring import Group, Ring
 from ._ring_attention import ring_attention
 
@@ -32,7 +32,7 @@ def set_context_parallel(model: nn.Module, group: Group | None) -> None:
                 vars(layer).pop(name, None)
         return
     ring = Ring(group)
-    check_model(model, "context-parallel", _refusals)
+    check_layers(model, "context-parallel", _refusals)
     # On the instance, since FSDP2 replaces the class. It stays so for a checkpoint's second forward pass too.
     for layer in attention_layers(model):
         vars(layer).update({name: partial(method, layer, ring) for name, method in _METHODS.items()})

@@ -9,7 +9,7 @@ from ..layers import MultiHeadAttention
 from ..layers._switch import Switchable, attention_layers
 
 
-def check_model(model: nn.Module, kind: str, refusals: Callable[[nn.Module], list[str]]) -> None:
+def check_layers(model: nn.Module, kind: str, refusals: Callable[[nn.Module], list[str]]) -> None:
     attention_layers(model)  # raises if there are none
     found: dict[str, list[str]] = {}
     for name, module in model.named_modules():

@@ -19,7 +19,7 @@ from ..layers import (
 from ..layers._feed_forward import FeedForward
 from ..layers._switch import HoldsAttention
 from . import _split_calls
-from ._refusals import check_model, overridden
+from ._refusals import check_layers, overridden
 
 _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "pos_proj", "gate_proj", "up_proj")
 _BY_INPUT = ("out_proj", "down_proj")
@@ -37,7 +37,7 @@ class TensorParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if device_mesh.ndim != 1:
             raise ValueError(f"TensorParallel needs a 1-D mesh, such as mesh['tp'], got {device_mesh.ndim} dims")
-        check_model(module, "tensor-parallel", partial(_refusals, ranks=device_mesh.size(), uses=_uses(module)))
+        check_layers(module, "tensor-parallel", partial(_refusals, ranks=device_mesh.size(), uses=_uses(module)))
         for part in list(module.modules()):
             if isinstance(part, MultiHeadAttention):
                 self._split_attention(part, device_mesh)

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..kernels.block_lists import ceil_div
 from ..kernels.cuda.jit.toolchain import properties_of
 
 _SMALLEST_STEP = 64
@@ -16,7 +17,7 @@ _FLOPS_PER_SM = {2: 3e12, 4: 3e11, 8: 3e11}  # by the bytes of an operand
 
 def bucket(count: int, for_graph: bool) -> int:
     step = max(_SMALLEST_STEP, 2 ** (count.bit_length() - 1) // _STEPS_PER_OCTAVE[for_graph])
-    return -(-count // step) * step
+    return ceil_div(count, step) * step
 
 
 def length_bucket(length: int) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._autocast import as_autocast_input
-from .._checks import describe, is_overridden
+from .._checks import describe, is_overridden, library_class
 from .._torch_private import is_watched
 from .._tracing import unflattened
 from ..backends import UnsupportedError
@@ -21,7 +21,7 @@ from ..masks import Mask, Window
 from ..masks._cropped import Lowered
 from ..masks._lowered import LoweredMask
 from ..masks._packed_batch import PackedBatch, diagonals_of
-from ._family import Converted, Family, adopt, library_class, overrides, unskipped
+from ._family import Converted, Family, adopt, overrides, unskipped
 from ._key_padding import lower_key_padding
 from ._nemo_encoder import ConvertedConformerEncoder
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from .._checks import library_class
 from ..layers._switch import Switchable
 from ._convert import check_model, family_of, grouped, why_left
-from ._family import RUNNER, SKIPPED, library_class
+from ._family import RUNNER, SKIPPED
 from ._optimize import Found, stacks_in
 from ._torch_nn import has_lost_nested_path
 

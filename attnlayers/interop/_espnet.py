@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._checks import describe, is_overridden
+from .._checks import describe, is_overridden, library_class
 from .._tracing import default_scale
 from ..biases._base import Bias
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
 from ..masks._cropped import Lowered
 from ._deferred import deferred
-from ._family import Converted, Family, adopt, library_class, overrides
+from ._family import Converted, Family, adopt, overrides
 from ._key_padding import lower_padded_plane
 from ._shifted_positions import content_and_positions
 

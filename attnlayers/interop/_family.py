@@ -97,14 +97,6 @@ def _blank(mixin: type, original: type) -> nn.Module:
     return object.__new__(_mixed(mixin, original))
 
 
-def library_class(value: object, package: str, *names: str) -> type | None:
-    """The nearest of the value's classes that has one of the names and comes from the package, left unimported."""
-    for cls in type(value).__mro__:
-        if cls.__name__ in names and f"{cls.__module__}.".startswith(f"{package}."):
-            return cls
-    return None
-
-
 def overrides(module: nn.Module, cls: type, *methods: str) -> list[str]:
     """A refusal for each of the class's methods that a subclass or the instance has replaced."""
     return [

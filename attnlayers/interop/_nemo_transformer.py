@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe
+from .._checks import describe, library_class
 from .._tracing import unflattened
 from ..functional import _attention_weights
 from ..layers._arguments import check_sequences
 from ..layers._switch import Switchable
 from ..masks import Mask
-from ._family import Converted, Family, adopt, library_class, overrides
+from ._family import Converted, Family, adopt, overrides
 
 
 class NemoTransformer(Family):

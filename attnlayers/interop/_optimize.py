@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._checks import flag
+from .._checks import flag, library_class
 from ..backends import UnsupportedError
 from ..execution._runner import Runner
 from ..layers._switch import attention_layers
 from ._convert import Model, check_model, conversion_refusals, convert_the_rest
-from ._family import RUNNER, SKIPPED, adopt, library_class
+from ._family import RUNNER, SKIPPED, adopt
 from ._stacks.base import Stack
 from ._stacks.nemo import NemoConformerStack, NemoTransformerStack
 from ._stacks.own import OwnStack

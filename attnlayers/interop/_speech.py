@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ._family import Converted, adopt, library_class, overrides, unskipped
+from .._checks import library_class
+from ._family import Converted, adopt, overrides, unskipped
 from ._transformers import Transformers
 
 

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import is_overridden
+from .._checks import is_overridden, library_class
 from .._tracing import unflattened
 from ..functional import _attention_weights
 from ..layers._switch import Switchable
 from ..masks._lowered import Extent
 from ._deferred import deferred
-from ._family import Converted, Family, adopt, library_class, overrides, unskipped
+from ._family import Converted, Family, adopt, overrides, unskipped
 from ._shifted_positions import content_and_positions
 from ._torch_nn import DEFERS_WEIGHTS, TorchAttention, translate_masks
 

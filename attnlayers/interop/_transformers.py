@@ -7,8 +7,9 @@ import re
 
 from torch import nn
 
+from .._checks import library_class
 from ._code import words_of
-from ._family import OURS, Family, adopt, library_class, unskipped
+from ._family import OURS, Family, adopt, unskipped
 from ._transformers_arguments import FOREIGN_ARGUMENTS, INTERFACE
 from ._transformers_positions import forget_positions, note_positions
 

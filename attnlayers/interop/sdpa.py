@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_strided, describe, real
+from .._checks import check_strided, describe, library_class, real
 from ..functional import attention
 from ..masks import Causal, Mask
 from ..masks._cropped import Lowered
-from ._family import library_class
 from ._key_padding import lower_key_padding
 
 __all__ = ["scaled_dot_product_attention"]

@@ -28,7 +28,7 @@ def translate_checkpoint(layer: Any, state: dict[str, Any], prefix: str, metadat
     entries = own_format(checked_entries(layer, state, prefix, assigns))
     if _load.errors is not lists[-1]:
         _load.errors, _load.written = lists[-1], {}
-    # The last line of defence for ties: hooks hide entries from `check_model`, and not every model has that check.
+    # The last line of defence for ties: hooks hide entries from `check_state`, and not every model has that check.
     for name, value in entries.items():
         target = getattr(layer, name)
         first = _load.written.setdefault((id(layer), name) if assigns else place(target), prefix + name)
@@ -40,7 +40,7 @@ def translate_checkpoint(layer: Any, state: dict[str, Any], prefix: str, metadat
     state.update({prefix + name: value for name, value in entries.items()})
 
 
-def check_model(
+def check_state(
     int8_layers: dict[str, Any],
     experts: dict[str, Any],
     others: dict[str, nn.Module],

@@ -13,7 +13,7 @@ from .._lossless import place, unaliased
 from .._torch_private import is_assigning, load_pre_hooks, loads_like, share_call_hooks
 from ._experts import SCALES, Int8Experts, is_experts, projections, why_not_plain_experts
 from ._linear import Int8Linear
-from ._loading import check_model
+from ._loading import check_state
 from ._module import Int8Module
 from ._peft import is_adapter, trained_modules
 from ._readers import weight_readers
@@ -186,7 +186,7 @@ def _check_before_loading(model: nn.Module, state: dict[str, Any], prefix: str, 
             others[path] = module
     _widen_for_readers(model, others, state)
     try:
-        check_model(int8_layers, experts, others, state, is_assigning(metadata))
+        check_state(int8_layers, experts, others, state, is_assigning(metadata))
     except ValueError as error:
         raise RuntimeError(f"the model was left as it was, since {error}") from None
     if not is_assigning(metadata):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import describe, is_overridden
+from .._checks import describe, is_overridden, library_class
 from .._lossless import overflow
 from .._torch_private import has_checkpoint_hooks
 from ..kernels.int8.portable import quantize_rows, row_slices
@@ -14,13 +14,13 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def is_conv1d(module: Any) -> bool:
-    """GPT-2's linear layer, which stores its weight as (in, out). Found by name, so as not to import transformers."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    """GPT-2's linear layer, which stores its weight as (in, out)."""
+    return library_class(module, "transformers", "Conv1D") is type(module)
 
 
 def is_int8(module: Any) -> bool:
     """By name, since `Int8Module` is built on this module."""
-    return any(cls.__name__ == "Int8Module" and cls.__module__.startswith("attnlayers") for cls in type(module).__mro__)
+    return library_class(module, "attnlayers", "Int8Module") is not None
 
 
 def is_linear(module: Any) -> bool:
@@ -35,7 +35,9 @@ def float_weight(linear: Any) -> Tensor:
 
 def why_not_plain(linear: Any) -> str | None:
     """What an `Int8Linear` in this layer's place would lose, if anything."""
-    if is_overridden(linear, nn.Linear if isinstance(linear, nn.Linear) else type(linear), "forward"):
+    # Falcon's forward only adds the bias in a step of its own.
+    plain = library_class(linear, "transformers", "Conv1D", "FalconLinear") or nn.Linear
+    if is_overridden(linear, plain, "forward"):
         return "it has a forward of its own"
     names = {name for name, _ in linear.named_parameters(recurse=False, remove_duplicate=False)}
     expected = {"weight"} if getattr(linear, "bias", False) is None else {"weight", "bias"}

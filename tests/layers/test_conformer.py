@@ -30,7 +30,7 @@ from attnlayers import (
     load_checkpoint,
 )
 from attnlayers.distributed import _context, _tensor_parallel
-from attnlayers.distributed._refusals import check_model
+from attnlayers.distributed._refusals import check_layers
 
 WIDTH = 16
 
@@ -238,9 +238,9 @@ def test_what_cannot_work_is_named():
         with pytest.raises(ValueError, match=message):
             call()
     with pytest.raises(UnsupportedError, match="convolution would see only"):
-        check_model(conformer(rotary=RotaryEmbedding(8)), "context-parallel", _context._refusals)
+        check_layers(conformer(rotary=RotaryEmbedding(8)), "context-parallel", _context._refusals)
     with pytest.raises(UnsupportedError, match="how to split its convolution"):
-        check_model(conformer(), "tensor-parallel", partial(_tensor_parallel._refusals, ranks=2, uses=Counter()))
+        check_layers(conformer(), "tensor-parallel", partial(_tensor_parallel._refusals, ranks=2, uses=Counter()))
 
 
 def test_every_backend_gives_one_answer_and_a_pickle_the_same(device):

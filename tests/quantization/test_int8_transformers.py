@@ -37,7 +37,9 @@ def assert_same(first, second):
     assert torch.equal(first(TOKENS)[0], second(TOKENS)[0])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5", "mamba", "mixtral", "vit", "wav2vec2", "bart"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "bert", "t5", "mamba", "mixtral", "vit", "wav2vec2", "bart", "falcon"]
+)
 @pytest.mark.filterwarnings("ignore:These layers stay", "ignore:Most weights")
 def test_a_sample_of_the_sweep(family):
     int8_sweep.check(*int8_sweep.float_model(family))

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._checks import library_class
 from ...execution._adapter import Batch, Call, Convolutions, Sequences, Step
 from ...masks._lowered import LoweredMask
 from ...masks._packed_batch import PackedBatch
 from .._conformer import ConvertedLocalAttention, local_refusals
-from .._family import adopt, library_class
+from .._family import adopt
 from .._nemo_encoder import ConvertedConformerEncoder, EncoderMask, lengths_mask
 from .base import Optimized, Stack
 from .convolution import PARTS, PackedConvolution, convolutions_in, with_finite_padding

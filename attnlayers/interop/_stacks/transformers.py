@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._checks import library_class
 from ...execution._adapter import Batch, Call, Convolutions, Sequences
 from ...masks._lowered import LoweredMask
 from ...masks._packed_batch import PackedBatch
-from .._family import adopt, library_class
+from .._family import adopt
 from .._nemo_encoder import lengths_mask
 from .._transformers_arguments import FOREIGN_ARGUMENTS
 from .base import Stack
