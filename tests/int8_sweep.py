@@ -41,7 +41,13 @@ SIZES = {
 # Tried in turn, for families with a pattern of layers or with wide rotary heads. None keeps the family's own size.
 CHANGES = [{}, {WIDTH: 256, HEAD_DIM: None}, {WIDTH: 128, HEAD_DIM: None, LAYERS: None}, {WIDTH: None, HEADS: None}]
 MOST_WEIGHTS = 4 * 10**7
-OUTPUTS = {"fastspeech2_conformer": "encoder_last_hidden_state"}  # its spectrogram follows from rounded durations
+# Where the first output follows from a discrete choice, or is a cosine that random weights put near 0.
+OUTPUTS = {
+    "fastspeech2_conformer": "encoder_last_hidden_state",
+    "mimi": "audio_values",
+    "nemotron3_5_transcribe_audio": "asr_last_hidden_state",
+    "owlvit": "image_embeds",
+}
 
 
 def tiny_config(cls, sizes=SIZES):
@@ -84,7 +90,7 @@ def float_model(family):
             for inputs in inputs_for(model):
                 with contextlib.suppress(Exception):
                     run = functools.partial(output, inputs, OUTPUTS.get(family, 0))
-                    if (exact := run(model)).isfinite().all():
+                    if 0 < (exact := run(model)).norm() < torch.inf:
                         return model, run, exact
     return None
 

@@ -75,6 +75,7 @@ class Int8Quantizer(HfQuantizer):
         )
         self.pre_quantized = self.pre_quantized or bool(scaled)
         if self.pre_quantized:
+            scaled |= _left_out_twins(model, scaled, _layers_of(model, keys))
             chosen = [names for names in candidate_places(model).values() if not scaled.isdisjoint(names)]
         else:
             chosen = _chosen(model, settings, _layers_of(model, keys))
@@ -88,6 +89,10 @@ class Int8Quantizer(HfQuantizer):
                 _set_weight(model, path, weight)
             model.get_parameter(path)._is_hf_initialized = True  # else it would draw values for one that it offloads
         if self.pre_quantized:
+            ties = model.all_tied_weights_keys
+            ties |= {
+                f"{a}_scale": f"{b}_scale" for a, b in ties.items() if _is_weight(model, a) and _is_weight(model, b)
+            }
             # transformers splits a fused projection's scales by the shapes that this gives, and they are buffers.
             model.get_parameter = lambda key: attrgetter(key)(model)
         else:
@@ -177,6 +182,14 @@ def _layers_of(model: Any, keys: list[str]) -> set[str]:
             else {key}
         )
     return {name.rpartition(".")[0] for name in found if name.endswith((".weight", ".down_proj", ".down_scale"))}
+
+
+def _left_out_twins(model: Any, scaled: set[str], loaded: set[str]) -> set[str]:
+    """The layers that a checkpoint lacks because they are tied to one of its int8 layers."""
+    pairs = [{key.removesuffix(".weight") for key in pair} for pair in model.all_tied_weights_keys.items()]
+    for _ in range(2):  # to the source, and from it to its other targets
+        scaled = scaled.union(*(pair - loaded for pair in pairs if pair & scaled))
+    return scaled
 
 
 def _chosen(model: Any, settings: Any, loaded: set[str]) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """Finds the layers whose `weight` another module reads, since it would take int8 values for the real ones.
 
-Running the model would need an input, and would miss branches. So this looks in the bytecode for `name.weight`.
+Running the model would need an input, and would miss branches. So this looks in the bytecode for `name.weight`,
+and for the dtype of a module's first parameter.
 """
 
 import dis
@@ -29,6 +30,7 @@ def weight_readers(model: nn.Module) -> dict[int, str]:
     readers: dict[int, str] = {}
     for parent in model.modules():
         paths = reads[type(parent)] | {(path, False) for path in _handed_to_readers(parent)}
+        paths |= {(path, False) for path in _asked_for_their_dtype(parent)}
         if is_adapter(parent):
             paths = set() if only_calls_its_base(parent) else {("base_layer", False)}
         for path, checks_for_int8 in paths:
@@ -40,6 +42,23 @@ def weight_readers(model: nn.Module) -> dict[int, str]:
                 # A wrapper's `weight` may be that of a layer inside it.
                 readers |= {id(module): type(parent).__name__ for module in below[name].modules()}
     return readers
+
+
+def _asked_for_their_dtype(parent: nn.Module) -> Iterator[str]:
+    """The layers whose weight `next(self.a.parameters()).dtype` finds, in any method that may run later."""
+    for path in _first_parameter_reads(type(parent)):  # type: ignore[arg-type]
+        if (module := dict(parent.named_modules(remove_duplicate=False)).get(path)) is not None:
+            first = next((name for name, _ in module.named_parameters(path)), "")
+            if first.endswith(".weight"):
+                yield first.removesuffix(".weight")
+
+
+@functools.cache
+def _first_parameter_reads(kind: type) -> frozenset[str]:
+    methods = {name for base in kind.__mro__ for name in vars(base)} - {"__init__"}
+    codes = (code for code in _code_of(kind, methods) if {"parameters", "dtype"} <= set(code.co_names))
+    chains = (".".join(chain) for code in codes for chain in _chains(code, through_calls=True) if chain[0] == "self")
+    return frozenset(chain.partition(".parameters.dtype")[0][5:] for chain in chains if ".parameters.dtype" in chain)
 
 
 def _handed_to_readers(parent: nn.Module) -> Iterator[str]:
@@ -54,7 +73,7 @@ def _handed_to_readers(parent: nn.Module) -> Iterator[str]:
 
 @functools.cache
 def _handed_on(kind: type) -> frozenset[str]:
-    codes = list(_code_of_forward(kind))
+    codes = list(_code_of(kind, {"forward"}))
     scopes = [vars(sys.modules[base.__module__]) for base in kind.__mro__ if base.__module__ in sys.modules]
     named = (scope.get(name) for code in codes for name in code.co_names for scope in scopes)
     # Ours look at a layer's type before they read its weight.
@@ -76,7 +95,7 @@ def _attributes_as_values(code: CodeType) -> Iterator[str]:
 
 def _reads(kind: type) -> Iterator[tuple[str, bool]]:
     """The dotted names before `.weight`, each with whether the code that reads it looks out for int8."""
-    for code in _code_of_forward(kind):
+    for code in _code_of(kind, {"forward"}):
         uses = set(_weight_uses(code))
         for path, attribute in uses:
             if path and attribute not in _SAME_IN_INT8:
@@ -84,9 +103,9 @@ def _reads(kind: type) -> Iterator[tuple[str, bool]]:
                 yield path, is_type_check and not _INT8_CHECKS.isdisjoint(code.co_names)
 
 
-def _code_of_forward(kind: type) -> Iterator[CodeType]:
-    """The code of `forward`, and of the methods and properties that it names, and so on."""
-    pending, seen = {"forward"}, set()
+def _code_of(kind: type, methods: set[str]) -> Iterator[CodeType]:
+    """Their code, and that of the methods and properties that they name, and so on."""
+    pending, seen = set(methods), set()
     # A class that `convert` or `optimize` made has no code of its own, only that of its bases.
     bases = [base for base in kind.__mro__ if base not in _EXEMPT and "_made_from" not in vars(base)]
     while pending:
@@ -110,18 +129,23 @@ def _weight_uses(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """("a.b", "shape") for `self.a.b.weight.shape`, ("a", None) for `self.a.weight`, and ("", None) for `x.weight`."""
     if {"weight", *SCALES}.isdisjoint(code.co_names):
         return
-    chain: list[str] = []
-    is_of_self = False
+    for start, *chain in _chains(code):
+        if "weight" in chain[1:]:
+            at = chain.index("weight", 1)
+            yield ".".join(chain[:at]), next(iter(chain[at + 1 :]), None)
+        elif stacked := [at for at in range(1, len(chain)) if chain[at] in SCALES and chain[at - 1] == "experts"]:
+            yield ".".join(chain[: stacked[0]]), next(iter(chain[stacked[0] + 1 :]), None)
+        elif chain[:1] == ["weight"] and start != "self":
+            yield "", next(iter(chain[1:]), None)
+
+
+def _chains(code: CodeType, through_calls: bool = False) -> Iterator[list[str]]:
+    """["self", "a", "b"] for `self.a.b`, and ["", "a"] for the attribute `a` of anything else."""
+    chain, passed = [""], ("EXTENDED_ARG", *("CALL", "PRECALL") * through_calls)
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
-            if "weight" in chain[1:]:
-                at = chain.index("weight", 1)
-                yield ".".join(chain[:at]), next(iter(chain[at + 1 :]), None)
-            elif stacked := [at for at in range(1, len(chain)) if chain[at] in SCALES and chain[at - 1] == "experts"]:
-                yield ".".join(chain[: stacked[0]]), next(iter(chain[stacked[0] + 1 :]), None)
-            elif chain[:1] == ["weight"] and not is_of_self:
-                yield "", next(iter(chain[1:]), None)
+        elif not instruction.opname.startswith(passed):
+            yield chain
             loaded = instruction.argval
-            chain, is_of_self = [], (loaded[-1] if isinstance(loaded, tuple) and loaded else loaded) == "self"
+            chain = ["self" if (loaded[-1] if isinstance(loaded, tuple) and loaded else loaded) == "self" else ""]

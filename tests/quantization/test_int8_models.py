@@ -234,6 +234,30 @@ def test_a_layer_that_is_read_by_another_route_stays(cls):
     assert_close(model(x), exact)
 
 
+class CastsLikeItsParameters(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        self.unused = next(self.second.parameters()).dtype
+
+    def table(self):
+        return torch.linspace(0, 1, 8).to(next(self.head.parameters()).dtype)
+
+    def forward(self, x):
+        x = x.to(next(self.second.parameters()).device, next(iter(self.parameters())).dtype)
+        return self.head(self.second(self.first(x)))
+
+
+def test_a_layer_stays_if_a_dtype_is_taken_from_it_as_a_first_parameter():
+    model, x = CastsLikeItsParameters(), torch.randn(5, 8)
+    exact = model(x), model.table()
+    with pytest.warns(UserWarning, match=r"first \(and 1 more\): \w+ reads its weight"):
+        assert names_of(Int8Linear, quantize_int8(model)) == ["second", "head.1"]
+    assert_close(model(x), exact[0])
+    assert torch.equal(model.table(), exact[1])
+
+
 def test_a_checkpoint_of_0_1_with_such_a_layer_in_int8_loads():
     stored, model = ReadsByALocal(), quantize_int8(ReadsByALocal(), skip=["read", "list"])
     stored.called, stored.read = Int8Linear.from_float(stored.called), Int8Linear.from_float(stored.read)
@@ -246,8 +270,18 @@ def test_nemos_conformer_still_finds_its_linear_input_layer():
     model = load_nemo().ConformerEncoder(feat_in=8, n_layers=1, d_model=16, n_heads=2, subsampling=None).eval()
     x, lengths = torch.randn(2, 8, 9), torch.tensor([9, 6])
     exact = model(x, lengths)[0]
-    assert "pre_encode" in names_of(Int8Linear, quantize_int8(model))
+    model.pre_encode = Int8Linear.from_float(model.pre_encode)
     assert_close(model(x, lengths)[0], exact)
+
+
+@torch.no_grad()
+def test_nemos_conformer_extends_its_positions_in_float():
+    model = load_nemo().ConformerEncoder(8, 1, 16, n_heads=2, subsampling=None, pos_emb_max_len=4).eval()
+    stock, x, lengths = copy.deepcopy(model), torch.randn(2, 8, 9), torch.tensor([9, 6])
+    with pytest.warns(UserWarning, match="pre_encode: ConformerEncoder reads its weight"):
+        quantize_int8(model)
+    assert_close(model(x, lengths)[0], stock(x, lengths)[0])
+    assert torch.equal(model.pos_enc.pe, stock.pos_enc.pe)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

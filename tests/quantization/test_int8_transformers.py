@@ -38,7 +38,8 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "bert", "t5", "mamba", "mixtral", "vit", "wav2vec2", "bart", "falcon"]
+    "family",
+    ["llama", "gpt2", "bert", "t5", "mamba", "mixtral", "vit", "wav2vec2", "bart", "falcon", "swinv2", "zamba"],
 )
 @pytest.mark.filterwarnings("ignore:These layers stay", "ignore:Most weights")
 def test_a_sample_of_the_sweep(family):
