@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from example_scripts import pretrained
 
 import attnlayers
 from attnlayers.backends import _registry
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -20,7 +21,13 @@ def anchors(text):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if SNIPPET.search(PAGES[page])], ids=lambda page: page.name)
+def with_snippets():
+    for page, text in PAGES.items():
+        if SNIPPET.search(text):
+            yield pytest.param(page, id=page.name, marks=[pretrained] if " downloads `" in text else [])
+
+
+@pytest.mark.parametrize("page", list(with_snippets()))
 def test_the_snippets_of_a_page_run_in_order_and_give_finite_outputs(page):
     names = {"__name__": page.stem}
     with mock.patch.dict(_registry.BACKENDS):

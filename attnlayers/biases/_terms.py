@@ -19,7 +19,7 @@ _FAR = 2**48  # beyond any real table or length
 
 
 class ALiBi(Bias):
-    """Adds -slopes[h] · |j - p| to the score of the query at p = i + offset and key j.
+    """Adds `-slopes[h] · |j - p|` to the score of the query at p = i + offset and key j.
 
     Args:
         slopes: (H,) or (B, H); or H as an int, for the slopes of the ALiBi paper.

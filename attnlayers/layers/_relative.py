@@ -48,7 +48,7 @@ def content_and_distance(
 class RelPositionMultiHeadAttention(MultiHeadAttention):
     """`MultiHeadAttention` with the relative-position scores of Transformer-XL and the Conformer.
 
-    The query at p = i + Tk - Tq scores key j by ((qᵢ + u) · kⱼ + (qᵢ + v) · `pos_proj`(sinusoids(p - j))) / √head_dim,
+    The query at p = i + Tk - Tq scores key j by ((qᵢ + u) · kⱼ + (qᵢ + v) · pos_proj(sinusoids(p - j))) / √head_dim,
     where u is `pos_bias_u` and v is `pos_bias_v`. Memory is linear in the length, and so is time under a `Window` or a
     `Chunked` mask. The arguments are `MultiHeadAttention`'s.
     """

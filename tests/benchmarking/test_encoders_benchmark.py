@@ -21,12 +21,14 @@ def test_batches_differ_in_length_and_spread_down_to_a_seventh():
     assert all((real.sum(1).min() * 7, real.sum(1).max()) == (x.shape[1],) * 2 for x, real in batches)
 
 
-def test_every_rival_is_checked_and_timed():
+def test_every_rival_is_checked_and_timed(tmp_path):
     load_nemo()
     contests = [*islice(encoders.torch_nn(1, 64, 0.06, compiled=False), 3), *encoders.fast_conformer(1, 64, 0.02)]
     rows = [row for contest in contests for row in encoders.measure_contest(contest, rounds=1)]
     assert len(rows) == 16 and all(row["error"] < 0.02 and row["ours"] > 0 for row in rows)
     assert encoders.text(rows).count("FastConformer") == 10
+    encoders.plot("a title", rows, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_wrong_rival_is_not_reported():
