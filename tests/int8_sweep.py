@@ -34,12 +34,21 @@ SIZES = {
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|d_ff|n_inner|d_inner|(q|kv)_lora_rank": 48,
     r"num_(local_)?experts|n_routed_experts": 4,
     r"num_experts_per_tok": 2,
-    r"n_group|topk_group|first_k_dense_replace": 1,
-    r"vocab_size": 100,
+    r"n_groups?|topk_group|first_k_dense_replace|n_shared_experts": 1,
+    r"vocab_size(_per_layer_input)?": 100,
+    r"mamba_n_heads": 4,
     r"(pad|bos|eos|decoder_start)_token_id": 1,
 }
+NEEDED = r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed|shared)_experts|vocab_size"  # even if left None
 # Tried in turn, for families with a pattern of layers or with wide rotary heads. None keeps the family's own size.
-CHANGES = [{}, {WIDTH: 256, HEAD_DIM: None}, {WIDTH: 128, HEAD_DIM: None, LAYERS: None}, {WIDTH: None, HEADS: None}]
+CHANGES = [
+    {},
+    {LAYERS: 4},
+    {WIDTH: 256, HEAD_DIM: None},
+    {WIDTH: 128, HEAD_DIM: None, LAYERS: None},
+    {WIDTH: None, HEADS: None},
+    {HEAD_DIM: 32},
+]
 MOST_WEIGHTS = 4 * 10**7
 # Where the first output follows from a discrete choice, or is a cosine that random weights put near 0.
 OUTPUTS = {
@@ -55,8 +64,8 @@ def tiny_config(cls, sizes=SIZES):
     for name, value in vars(default).items():
         if isinstance(value, transformers.PreTrainedConfig):
             given[name] = tiny_config(type(value), sizes)
-        elif type(value) is int and (size := next((sizes[each] for each in sizes if re.fullmatch(each, name)), None)):
-            given[name] = size
+        elif type(value) is int or (value is None and re.fullmatch(NEEDED, name)):
+            given |= [(name, size) for pattern, size in sizes.items() if size and re.fullmatch(pattern, name)]
     return cls(**given)
 
 
@@ -68,9 +77,9 @@ def inputs_for(model):
     bins, frames = getattr(model.config, "num_mel_bins", 80), 2 * getattr(model.config, "max_source_positions", 32)
     guesses = {
         "input_ids": [tokens],
-        "input_values": [torch.randn(2, 2000), torch.randn(2, 1, 2000)],
+        "input_values": [torch.randn(2, 2000), torch.randn(2, 1, 2000), torch.randn(2, 1024, 128)],
         "input_features": [torch.randn(2, *shape) for shape in ((bins, frames), (64, bins), (64, 128), (64, 160))],
-        "pixel_values": [torch.randn(2, 3, *image)],
+        "pixel_values": [torch.randn(2, 3, *image), torch.randn(1, getattr(model.config, "num_frames", 2), 3, *image)],
     }
     extra = {"decoder_input_ids": tokens} if "decoder_input_ids" in names else {}
     yield from ({model.main_input_name: guess} | extra for guess in guesses.get(model.main_input_name, ()))
