@@ -22,7 +22,7 @@ from .layers import (
 from .masks import BlockSparse, Causal, Chunked, Global, Mask, Packed, Padding, Window
 from .quantization import Int8Linear, quantize_int8
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ALiBi",

@@ -3,6 +3,7 @@
 The stored files refer to these cases by name. So add cases, and never change or remove one.
 """
 
+import copy
 import dataclasses
 import importlib
 import sys
@@ -14,17 +15,23 @@ from torch import nn
 
 import attnlayers
 from attnlayers import (
+    ALiBi,
     Backend,
     BlockSparse,
     Causal,
     Chunked,
     Comparison,
     ComparisonRow,
+    ConformerEncoder,
+    ConformerEncoderLayer,
+    DistanceBias,
+    Global,
     Int8Linear,
     KVCache,
     MultiHeadAttention,
     Packed,
     Padding,
+    RelativeKeys,
     RelPositionMultiHeadAttention,
     RotaryEmbedding,
     TransformerDecoder,
@@ -35,9 +42,12 @@ from attnlayers import (
     Window,
     attention,
     convert,
+    describe,
     explain,
+    optimize,
     quantize_int8,
     register_backend,
+    restore,
 )
 from attnlayers.interop import nemo
 
@@ -91,6 +101,15 @@ def decodes(module, x):
     torch.testing.assert_close(torch.cat(steps, 1), module(x, mask=Causal()), atol=1e-4, rtol=1e-4)
 
 
+def with_padding(module, x):
+    return module(x, mask=Padding([6, 4]))
+
+
+def restores(module, x):
+    assert describe(restore(copy.deepcopy(module))) != describe(module)
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 8}
 LLAMA = {"activation": "silu", "gated": True, "norm": "rms", "norm_first": True, "bias": False, "num_kv_heads": 1}
 
 LAYERS = {
@@ -135,6 +154,29 @@ LAYERS = {
         lambda: nemo.MultiHeadAttention(8, 2, 0.1, 0.2, use_pytorch_sdpa=True),
         lambda module, x: module(x, x, x, -10000.0 * IS_PADDING[:, None, None]),
     ),
+    "attention with sinks": Module(
+        lambda: MultiHeadAttention(
+            8, 2, rotary=RotaryEmbedding(4, scaling=YARN), scale=0.9, softcap=2.0, sinks=True, value_head_dim=6
+        ),
+        masked,
+        decodes,
+    ),
+    "conformer layer": Module(lambda: ConformerEncoderLayer(8, 2, 12, kernel_size=3, dropout=0.1), masked),
+    "streaming conformer": Module(
+        lambda: ConformerEncoder(
+            1, 8, 2, 12, kernel_size=2, causal_conv=True, conv_norm="layer", rotary=RotaryEmbedding(4), bias=False
+        ),
+        masked,
+        decodes,
+    ),
+    "optimised conformer": Module(
+        lambda: optimize(ConformerEncoder(1, 8, 2, 12, kernel_size=3), cuda_graphs=False), with_padding, restores
+    ),
+    "optimised decoder": Module(
+        lambda: optimize(TransformerDecoder(1, 8, 2, 12, cross_attention=False), skip_padding=False),
+        with_padding,
+        restores,
+    ),
 }
 
 
@@ -162,6 +204,11 @@ def refuses_to_merge(module, x):
     assert raises(RuntimeError, module[0].merge) and raises(RuntimeError, module[0].unmerge)
 
 
+class CallsSdpa(nn.Linear):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(super().forward(x), x, x, is_causal=True)
+
+
 CONVERTED = {
     "torch attention": Module(
         lambda: convert(nn.MultiheadAttention(8, 2, add_bias_kv=True, add_zero_attn=True, kdim=4, vdim=4), "naive"),
@@ -186,6 +233,8 @@ CONVERTED = {
         lambda: quantize_int8(convert(torch_encoder()), skip="self_attn"), padded, loads_all_or_nothing, INT8
     ),
     "quantised adapter": Module(lambda: quantize_int8(nn.Sequential(Linear(8))), also=refuses_to_merge, tolerance=INT8),
+    "optimised torch encoder": Module(lambda: optimize(torch_encoder()), padded, restores),
+    "caller of SDPA": Module(lambda: convert(CallsSdpa(8, 8), "naive")),
 }
 
 
@@ -265,6 +314,43 @@ def mask_of_a_layer():
     return seen["attention_mask"]
 
 
+def tiny(family, **options):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return transformers.AutoModel.from_config(getattr(transformers, f"{family}Config")(**sizes, **options))
+
+
+def parakeet():
+    front = {"num_mel_bins": 8, "subsampling_factor": 2, "subsampling_conv_channels": 2}
+    return tiny("ParakeetEncoder", conv_kernel_size=3, **front)
+
+
+def w2v_bert():
+    return tiny("Wav2Vec2Bert", feature_projection_input_dim=8, conv_depthwise_kernel_size=3)
+
+
+def wavlm():
+    front = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (2,), "num_conv_pos_embedding_groups": 2}
+    encoder = tiny("WavLM", num_conv_pos_embeddings=2, num_buckets=8, **front).encoder
+    encoder.pos_conv_embed = nn.Tanh()  # torch cannot pickle its weight norm
+    return encoder
+
+
+def run_speech(module, x):
+    return module(x.clone(), attention_mask=(~IS_PADDING).long()).last_hidden_state
+
+
+def experts():
+    return tiny("Mixtral", vocab_size=4, num_key_value_heads=1, num_local_experts=3).layers[0].mlp
+
+
+def int8_config():
+    from attnlayers.interop.transformers import Int8Config
+
+    return Int8Config(skip=["lm_head"], skip_tied=False, threshold=4.0, outliers="column")
+
+
 TRANSFORMERS = {
     "bert": Module(lambda: convert(bert(), "naive"), run_bert, stock=bert),
     "quantised bert": Module(
@@ -278,6 +364,12 @@ TRANSFORMERS = {
     ),
     "int8 from Conv1D": Module(int8_conv1d, also=loads_the_transpose, tolerance=INT8),
     "mask of a layer": Value(mask_of_a_layer, lambda mask: torch.where(mask, 1, 0)),
+    "optimised bert": Module(lambda: optimize(bert()), run_bert, restores, stock=bert),
+    "optimised parakeet": Module(lambda: optimize(parakeet()), run_speech, restores, stock=parakeet),
+    "w2v-bert": Module(lambda: convert(w2v_bert()), run_speech, stock=w2v_bert),
+    "wavlm": Module(lambda: convert(wavlm()), run_speech, stock=wavlm),
+    "int8 experts": Module(lambda: quantize_int8(experts(), threshold=1.5), tolerance=INT8, stock=experts),
+    "int8 config": Value(int8_config, lambda config: config.to_dict()),
 }
 
 
@@ -293,6 +385,17 @@ def mask_case(build, q_len=6, k_len=8, batch=2):
         seen = [dense[..., ::step, ::step], joined[..., ::step, ::step], *(out[:, :, ::step] for out in outputs)]
         seen = [tensor.clone(memory_format=torch.contiguous_format) for tensor in seen] + [dense.sum((2, 3))]
         return [*seen, mask.layout, mask.block_shape, mask.sparsity] if isinstance(mask, BlockSparse) else seen
+
+    return Value(build, observe)
+
+
+def term_case(build):
+    def observe(term):
+        heads = wave(2, 2, 6, 4), wave(2, 2, 8, 4), wave(2, 2, 8, 4).flip(2)
+        return [
+            term.to_dense(6, 8),
+            *(attention(*heads, bias=term, backend=name) for name in ("naive", "block_sparse")),
+        ]
 
     return Value(build, observe)
 
@@ -370,6 +473,27 @@ def public_objects():
     return {(module.__name__, name): getattr(module, name) for module in modules for name in module.__all__}
 
 
+def mixins_of_other_libraries():
+    """What pickles name of ours, where the library's own side of them cannot be stored without its dependencies."""
+    names = {
+        "_espnet": "EspnetAttention EspnetRelPositionAttention",
+        "_speechbrain": "SpeechBrainAttention",
+        "_nemo_encoder": "ConvertedConformerEncoder",
+        "_stacks.nemo": "OptimizedConformerEncoder NemoConformerStack NemoTransformerStack",
+        "_stacks.transformers": "WhisperStack",
+    }
+    homes = {home: importlib.import_module(f"attnlayers.interop.{home}") for home in names}
+    return [each for home, members in names.items() for each in fields(homes[home], members)]
+
+
+@torch.no_grad()
+def observe_int8_pages(cache):
+    layer, x = MultiHeadAttention(8, 2), wave(2, 6, 8)
+    got, exact = layer(x, mask=Causal(), cache=cache), layer(x, mask=Causal())
+    torch.testing.assert_close(got, exact, atol=INT8, rtol=0)
+    return [cache.capacity, cache.free_pages, bool((got - exact).abs().max() > 1e-5)]
+
+
 VALUES = {
     "causal": mask_case(Causal),
     "causal with offsets": mask_case(lambda: Causal(torch.tensor([0, 2]))),
@@ -404,6 +528,16 @@ VALUES = {
             for (module, name), value in objects.items()
         },
     ),
+    "global": mask_case(lambda: Global(torch.tensor([1, 2]), 1, offset=0)),
+    "union": mask_case(lambda: (Window(1, 0) | Global(2)) & Causal() & Padding([8, 5])),
+    "union with a tensor": mask_case(lambda: Window(0, 0) | layout(6, 8)),
+    "packed, restarting": mask_case(lambda: Packed([0, 2, 6], [0, 5, 8], restart=True) & Causal(), batch=1),
+    "alibi": term_case(lambda: ALiBi(2, offset=1)),
+    "distance bias": term_case(lambda: DistanceBias(wave(2, 5), center=1, gate=wave(2, 2, 6))),
+    "relative keys": term_case(lambda: RelativeKeys(wave(2, 2, 6, 4), wave(1, 5, 4), center=3, scale=0.7)),
+    "sum of terms": term_case(lambda: ALiBi(wave(2, 2)) + DistanceBias(wave(1, 3)) + wave(6, 8)),
+    "int8 pages": Value(lambda: KVCache(40, num_pages=5, page_size=16, dtype=torch.int8), observe_int8_pages),
+    "mixins of other libraries": Value(mixins_of_other_libraries, lambda found: [callable(each) for each in found]),
 }
 
 GROUPS = {"layers": LAYERS, "converted": CONVERTED, "nemo": NEMO, "transformers": TRANSFORMERS, "values": VALUES}
