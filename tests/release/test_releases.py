@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
@@ -33,6 +34,7 @@ def each(pattern):
     return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}/{stem(path)}")
 
 
+@functools.cache
 def run(script, *arguments):
     """What a script prints in a fresh process, with the attnlayers that is under test."""
     paths = [str(Path(attnlayers.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
