@@ -8,6 +8,7 @@ A family that has no linear layer, or does not run in float with these sizes and
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from attnlayers import Int8Linear, quantize_int8
-from attnlayers.quantization._experts import Int8Experts
+from attnlayers.quantization._experts import is_experts
 
 WIDTH = r"hidden_size|d_model|n_embd|dim|embed_dim|emb_dim|hidden_dim|embedding_size|projector_hidden_size"
 LAYERS = r"(num_hidden|num|n|encoder|decoder|num_decoder|num_encoder)_layers?|depth"
@@ -112,16 +113,33 @@ def output(inputs, field, model):
 
 def check(model, run, exact):
     got = run(quantize_int8(model))
-    error, median = (got - exact).norm() / exact.norm(), ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).median()
-    # On random weights, a rounding can send a token to another expert, which changes that token outright.
-    is_routed = any(isinstance(module, Int8Experts) for module in model.modules())
-    assert error <= 0.1 or (is_routed and median <= 0.05), f"off by {error:.2f}, and its median row by {median:.2f}"
+    assert (got - exact).norm() <= 0.1 * exact.norm(), f"off by {(got - exact).norm() / exact.norm():.2f}"
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         loaded = type(model).from_pretrained(folder)
         counts = [sum(isinstance(module, Int8Linear) for module in each.modules()) for each in (loaded, model)]
         assert counts[0] == counts[1], f"{counts[0]} of {counts[1]} int8 layers loaded"
         torch.testing.assert_close(run(loaded), got)
+
+
+def with_its_routing(model, run, exact):
+    """A case in which every run gets the float model's routing. On random weights, a rounding can change that."""
+    names, routes = [name for name, module in model.named_modules() if is_experts(module)], []
+
+    def pinned(model):
+        calls = itertools.count()
+
+        def reroute(_, arguments):
+            if (call := next(calls)) == len(routes):
+                routes.append(arguments[1:])
+            return arguments[0], *routes[call]
+
+        with contextlib.ExitStack() as hooks:
+            for name in names:
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(reroute))
+            return run(model)
+
+    return model, pinned, pinned(model)
 
 
 def main(families):
@@ -134,8 +152,13 @@ def main(families):
             outcomes["not run in float"] += 1
             continue
         try:
-            check(*built)
-            outcomes["passed"] += 1
+            try:
+                check(*built)
+                outcomes["passed"] += 1
+            except AssertionError as error:
+                check(*with_its_routing(*float_model(family)))
+                outcomes["passed only with the float routing"] += 1
+                print(family, "with its own routing:", error, flush=True)
         except Exception as error:
             outcomes["failed"] += 1
             print(family, repr(error)[:200], flush=True)
