@@ -74,11 +74,12 @@ class Int8Quantizer(HfQuantizer):
             ],
         )
         self.pre_quantized = self.pre_quantized or bool(scaled)
+        loaded = _layers_of(model, keys)
         if self.pre_quantized:
-            scaled |= _left_out_twins(model, scaled, _layers_of(model, keys))
+            scaled |= _left_out_twins(model, scaled, loaded)
             chosen = [names for names in candidate_places(model).values() if not scaled.isdisjoint(names)]
         else:
-            chosen = _chosen(model, settings, _layers_of(model, keys))
+            chosen = _chosen(model, settings, loaded)
             if not chosen:
                 raise ValueError(f"this {type(model).__name__} loads no linear layer to quantise")
         paths = [f"{names[0]}.{name}" for names in chosen for name in weight_names(model.get_submodule(names[0]))]

@@ -107,7 +107,7 @@ def programs(device):
     is_cuda = device == "cuda"
     dtype, tolerance = (torch.float16, 1e-2) if is_cuda else (torch.float32, 1e-4)
     backend, other_backend = ("cutlass", "cutlass_mma") if is_cuda else ("block_sparse", "block_sparse")
-    infer = train = "_attention_v2"
+    attends = "_attention_v2"
 
     def random(*shape):
         return torch.randn(shape).to(device, dtype)
@@ -135,13 +135,13 @@ def programs(device):
     experts = quantize_int8(Routed().to(device, dtype), threshold=2.0)
     only_on_gpus = {
         "pages": Program(Pages(), "_attention_stored", [pages], False, tolerance),
-        "8 bits": Program(EightBits(), infer, [(random(1, 2, LENGTH, 64),)], False, 0.2),
+        "8 bits": Program(EightBits(), attends, [(random(1, 2, LENGTH, 64),)], False, 0.2),
     }
     return (only_on_gpus if is_cuda else {}) | {
-        "attention": Program(EveryOperand(backend, other_backend), infer, [operands], False, tolerance),
-        "training": Program(layer, train, layer_inputs, True, tolerance),
-        "conformer": Program(relative, train, relative_inputs, True, tolerance),
-        "terms": Program(Terms(backend), train, [terms], True, tolerance),
+        "attention": Program(EveryOperand(backend, other_backend), attends, [operands], False, tolerance),
+        "training": Program(layer, attends, layer_inputs, True, tolerance),
+        "conformer": Program(relative, attends, relative_inputs, True, tolerance),
+        "terms": Program(Terms(backend), attends, [terms], True, tolerance),
         "blocks of rows": Program(by_rows, "_row_blocks", relative_inputs, True, tolerance),
         "experts": Program(experts, "_int8_grouped", [(random(5, 32),)], True, max(tolerance, 1e-2)),
         "int8": Program(int8(outliers="column"), "_int8_linear", [(random(5, 64),)], False, tolerance),
