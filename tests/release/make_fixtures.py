@@ -1,7 +1,7 @@
 """Stores what the importable attnlayers writes, in a folder named after its version.
 
     python tests/release/make_fixtures.py                 # under the oldest torch, with transformers and NeMo
-    python tests/release/make_fixtures.py --device cuda   # adds programs_cuda.pt.gz, and needs neither
+    python tests/release/make_fixtures.py --device cuda   # adds programs_cuda.pt.gz, and needs no NeMo
 
 Run it once for a release, with that release's code. Later releases must open the folder as it is.
 """
