@@ -157,6 +157,9 @@ def exact_kernels():
     run(*families[0], 1, 971, 9001, head_dim=20)  # and with split keys
     for family, bias_shape in itertools.product(families[:2], [(1, 1, 43, 131), (2, 1, 1, 131)]):
         run(*family, 2, 43, 131, head_dim=250, bias_shape=bias_shape)
+    for family, head_dim in itertools.product(families[1:], (92, 124, 250)):  # with 32 rows to a warp, or a swizzle
+        run(*family, 2, 131, 197, head_dim, mask=Causal())
+    run_pages(*families[1], 131, 16, 256)
     for family in families:
         for q_len, page_size in ((1, 16), (70, 16), (131, 256)):
             run_pages(*family, q_len, page_size)

@@ -8,15 +8,19 @@ from contract import (
     able_backends,
     expected_refusals,
     half_and_single,
+    needs_cuda,
     random_inputs,
     results,
     upstream_gradients,
     with_gradients,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from reference import error, exact_attention
 from torch.utils.checkpoint import checkpoint
 
 from attnlayers import Causal, Padding, RelPositionMultiHeadAttention, attention
+from attnlayers.kernels.cuda.attention import geometry
 
 RATE = 0.3
 
@@ -142,3 +146,23 @@ def test_two_compiled_calls_on_the_same_tensors_draw_apart(device, backend):
     torch.compiler.reset()
     first, second = torch.compile(lambda: (once(), once()), fullgraph=True, backend="aot_eager_decomp_partition")()
     assert not torch.equal(first, second)
+
+
+@given(rate=st.floats(0, 1, exclude_max=True) | st.sampled_from([n / 2**16 for n in (1, *range(31743, 31748), 2**15)]))
+def test_the_kernels_threshold_drops_that_share_of_all_draws(rate):
+    draws, threshold = torch.arange(2**16).short().view(torch.float16), geometry.dropout(rate).threshold
+    is_dropped = (draws < draws[threshold & 0xFFFF]) ^ bool(threshold >> 31)
+    assert abs(is_dropped.sum().item() - rate * 2**16) <= 1.5
+
+
+@needs_cuda
+@pytest.mark.parametrize("backend", ["cutlass", "cutlass_mma"])
+@pytest.mark.parametrize("rate", [0.002, 0.1, 0.49, 0.51, 0.995])
+def test_the_kernels_drop_at_any_rate(backend, rate):
+    zeros = torch.zeros(4, 16, 512, 64, device="cuda", dtype=torch.bfloat16)
+    value = torch.eye(64).to(zeros).repeat(4, 16, 1, 1).requires_grad_()
+    out = attention(zeros, zeros[:, :, :64], value, dropout_p=rate, backend=backend)
+    for half in (out[..., ::2], out[..., 1::2]):
+        assert abs((half == 0).float().mean().item() - rate) < 5 * (rate * (1 - rate) / half.numel()) ** 0.5
+    (gradient,) = torch.autograd.grad(out.sum(), value)
+    torch.testing.assert_close(gradient[..., 0].float(), out.float().sum(2), rtol=0.02, atol=0)

@@ -239,6 +239,14 @@ def test_very_large_scores(device, dtype, size, sign):
 
 
 @half_and_single
+def test_maxima_that_rise_or_fall_far_below_zero(device, dtype):
+    arguments = random_inputs(device, dtype, q_len=40, k_len=700)
+    arguments["query"][..., 0] = torch.tensor([4, 4, -4, 0] * 10)
+    arguments["key"][..., 0] = torch.stack([torch.linspace(-90, 9, 700), torch.linspace(-30, -70, 700)])
+    check_backends(with_gradients(arguments) | {"return_lse": True})
+
+
+@half_and_single
 @pytest.mark.parametrize("scale", [0, -0.25, 1e-30, 1e-60, -1e-60])
 @pytest.mark.parametrize("offset", [0, 3])
 def test_zero_tiny_and_negative_scales_keep_hidden_keys_hidden(device, dtype, scale, offset):

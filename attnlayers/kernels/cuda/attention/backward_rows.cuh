@@ -81,25 +81,30 @@ struct BackwardRows {
     const Fragment<kColumns>&scores, &grad_weights;
   };
 
-  // The weights are dropped, but neither they nor the d scores are scaled yet: `store` does that.
-  INLINE void differentiate(const Tile& tile, Operand<kColumns>& weights, Operand<kColumns>& grad_scores) {
+  // Only a careful pass handles the dense mask, the intervals' edges, and large maxima or biases.
+  INLINE bool needs_care(int column, bool reads_mask, const Statistics& statistics) const {
     bool has_large_max = false;
     CUTE_UNROLL for (int query = 0; query < kTileQ; query += 32) {
-      const RowStatistics& rows = tile.statistics[(query + lane()) % kTileQ / 16];
+      const RowStatistics& rows = statistics[(query + lane()) % kTileQ / 16];
       has_large_max |= rows.row_max[lane() % 16] != 0;
 #if HAS_BIAS
       has_large_max |= rows.bias_shift[lane() % 16] != 0;
 #endif
     }
+    return !row_mask.sees_all(call.visibility.blocks, column + tile_column) || __any_sync(kWholeWarp, has_large_max) ||
+           (TileScorer::MaskTile::kPresent && reads_mask);
+  }
+
+  // The weights are dropped, but neither they nor the d scores are scaled yet: `store` does that.
+  INLINE void differentiate(const Tile& tile, bool is_careful, Operand<kColumns>& weights,
+                            Operand<kColumns>& grad_scores) {
     Fragment<kColumns> related;
     if constexpr (kHasVectorTerm)
       relative.template for_each<kColumns>(tile.planes.term, first_query(), first_key(), [&](int i, float term) {
         related[i] = fmaf(term, call.scoring.term.ratio, call.scoring.transformed(tile.scores[i]));
       });
     Scalars sums(tile.scratch);
-    if (row_mask.sees_all(call.visibility.blocks, tile.column + tile_column) &&
-        !__any_sync(kWholeWarp, has_large_max) && !(TileScorer::MaskTile::kPresent && tile.reads_mask))
-      pass<false>(tile, related, weights, grad_scores, sums);
+    if (!is_careful) pass<false>(tile, related, weights, grad_scores, sums);
     else pass<true>(tile, related, weights, grad_scores, sums);
     if constexpr (kLearnsScalars) {
       const Corner corner = {work.batch, work.head, tile.column + tile_column, work.row + warp_row};
@@ -184,7 +189,6 @@ struct BackwardRows {
     return {value, value};
   }
 
-  // Only a careful pass handles the dense mask, the intervals' edges, and large maxima or biases.
   template <bool kCareful>
   INLINE void pass(const Tile& tile, const Fragment<kColumns>& related, Operand<kColumns>& weights,
                    Operand<kColumns>& grad_scores, Scalars& sums) {

@@ -6,11 +6,18 @@ constexpr bool kDropout = DROPOUT;
 
 struct Dropout {
   const uint2* seed;
-  uint32_t threshold;  // a draw of 16 bits is kept if, moved to the top of a word, it is at least this
-  float keep_scale;    // 1 / (1 - p)
+  // Draws are 16 bits, read as float16 so that one instruction compares two. Those below the low half of this are
+  // dropped; or, if its top bit is set, kept.
+  uint32_t threshold;
+  float keep_scale;  // 1 / (1 - p)
 
   INLINE bool keeps(uint32_t pair_of_draws, int which) const {
-    return (which ? pair_of_draws : pair_of_draws << 16) >= threshold;
+    int low, high;
+    asm("{.reg .pred drops, p, q; setp.ge.s32 drops, %4, 0; setp.lt.xor.f16x2 p|q, %2, %3, drops;"
+        "selp.s32 %0, 1, 0, p; selp.s32 %1, 1, 0, q;}"
+        : "=r"(low), "=r"(high)
+        : "r"(pair_of_draws), "r"(__byte_perm(threshold, 0, 0x1010)), "r"(threshold));
+    return which ? high : low;
   }
 };
 

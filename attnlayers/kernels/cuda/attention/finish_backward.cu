@@ -22,7 +22,7 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_finish_backward(con
   const float* piece = static_cast<const float*>(
       __builtin_assume_aligned(workspace.query_piece(batch_head, first_row, p.first_column + column), 16));
   Fragment<32> sums;
-  CUTE_UNROLL for (int i = 0; i < 16; ++i) sums[i] = piece[Workspace::place_in_piece(i)];
+  CUTE_UNROLL for (int i = 0; i < 16; ++i) sums[i] = piece[Workspace::base_in_piece() + Workspace::step_in_piece(i)];
   CUTE_UNROLL for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment_row(half);
     char* target = p.grad_query.row(batch_head / p.heads, batch_head % p.heads, row) + column * kElementBytes;

@@ -90,7 +90,10 @@ def _without_planes(of: Scoring) -> structs.Scoring:
 
 @functools.lru_cache(maxsize=64)
 def dropout(rate: float) -> structs.Dropout:
-    threshold = min(round(rate * 2**16), 2**16 - 1) << 16
+    dropped = min(round(rate * 2**16), 2**16 - 1)
+    # NaN is below nothing, so the smaller share is the one that is counted up from -inf, which is 0xFC00.
+    below, negatives = min(dropped, 2**16 - dropped), 0x7C00
+    threshold = (0xFC00 - below if below <= negatives else below - negatives - 1) | (below < dropped) << 31
     return structs.Dropout(seed=Address("seed") if rate else None, threshold=threshold, keep_scale=1 / (1 - rate))
 
 

@@ -11,15 +11,15 @@ INLINE void await_copies() {
   __syncthreads();
 }
 
-template <int kRows, int kColumns, int kItemBytes = kElementBytes>
+// Any eight neighbouring rows lie in different banks: each row is padded to an odd number of 16-byte pieces, or else
+// its pieces are swizzled. A swizzled tile has only `load`, `load_pages`, `read`, and `from` with no column.
+template <int kRows, int kColumns, int kItemBytes = kElementBytes, bool kSwizzled = false>
 struct PaddedTile {
-  static constexpr int kRowBytes = kColumns * kItemBytes;
-  // An odd number of 16-byte pieces puts any eight neighbouring rows in different banks.
-  static constexpr int kPitch = kRowBytes + 16;
-  static_assert(kPitch / 16 % 2 == 1);
+  static constexpr int kRowBytes = kColumns * kItemBytes, kPitch = kSwizzled ? kRowBytes : kRowBytes + 16;
+  static_assert(kSwizzled ? kPitch % 128 == 0 : kPitch / 16 % 2 == 1);
   static constexpr int kLanes = kRowBytes % 128 == 0 ? 8 : kRowBytes % 64 == 0 ? 4 : 2;  // that copy one row
 
-  alignas(16) char bytes[kRows * kPitch];
+  alignas(kSwizzled ? 128 : 16) char bytes[kRows * kPitch];
 
   // Called by the whole block. Rows outside `real` and columns from `dim` on arrive as zeros, and are never read.
   INLINE void load(const View& from, int batch, int head, int first_row, Range real, int dim) {
@@ -42,7 +42,7 @@ struct PaddedTile {
       CUTE_UNROLL for (int offset = 0; offset < kRowBytes; offset += kLanes * 16)
           cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
               *reinterpret_cast<const uint4*>(source + offset),
-              *reinterpret_cast<uint4*>(bytes + (own_row + row) * kPitch + own_offset + offset),
+              *reinterpret_cast<uint4*>(bytes + (own_row + row) * kPitch + place(own_row + row, own_offset) + offset),
               is_in_row(offset) && kept.covers(row, 1));
     }
   }
@@ -63,7 +63,8 @@ struct PaddedTile {
           CUTE_UNROLL for (int offset = 0; offset < kRowBytes; offset += kLanes * 16)
               cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
                   *reinterpret_cast<const uint4*>(source + offset),
-                  *reinterpret_cast<uint4*>(bytes + (own_row + piece + row) * kPitch + own_offset + offset),
+                  *reinterpret_cast<uint4*>(bytes + (own_row + piece + row) * kPitch +
+                                            place(own_row + row, own_offset) + offset),
                   offset < width && kept.covers(piece + row, 1));
     }
   }
@@ -94,22 +95,23 @@ struct PaddedTile {
                         piece += kThreads) reinterpret_cast<uint4*>(bytes)[piece] = {};
   }
 
-  // These write and read a warp's 16 rows.
+  // Writes a warp's 16 rows.
   template <int N>
   INLINE void store(const Pair (&operand)[N], int first_row, int first_column) {
-    CUTE_UNROLL for (int n = 0; n < N; ++n) pair(first_row, first_column, 2 * n) = operand[n];
-  }
-  INLINE void fetch(Operand<kColumns>& operand, int first_row) {
-    CUTE_UNROLL for (int n = 0; n < kColumns / 4; ++n) operand[n] = pair(first_row, 0, 2 * n);
+    CUTE_UNROLL for (int n = 0; n < N; ++n) {
+      const int row = first_row + fragment_row(half_of(2 * n)), column = first_column + fragment_column(2 * n);
+      *reinterpret_cast<Pair*>(bytes + row * kPitch + column * kElementBytes) = operand[n];
+    }
   }
 
   // Reads 16 rows by 32 bytes as four 8x8 matrices, which go down first if `kDownFirst`, else across.
   template <bool kDownFirst, bool kTransposed>
-  INLINE void read(uint32_t (&matrices)[4], int row, int byte) const {
+  INLINE void read(uint32_t* matrices, int row, int byte) const {
     const int own_row = kDownFirst ? lane() % 16 : lane() % 8 + lane() / 16 * 8;
     const int own_byte = (kDownFirst ? lane() / 16 : lane() / 8 % 2) * 16;
-    const auto& source =
-        *reinterpret_cast<const cute::uint128_t*>(bytes + (own_row * kPitch + own_byte) + (row * kPitch + byte));
+    const int moved = kSwizzled ? byte & 127 : 0;
+    const auto& source = *reinterpret_cast<const cute::uint128_t*>(
+        bytes + (own_row * kPitch + (place(lane(), own_byte) ^ moved)) + (row * kPitch + (byte ^ moved)));
     using Load = cute::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
     Load::copy(source, matrices[0], matrices[1], matrices[2], matrices[3]);
   }
@@ -118,7 +120,7 @@ struct PaddedTile {
   template <bool kTransposed>
   INLINE void fetch_block(Operand<16>& operand, int row, int column) const {
     if constexpr (kElementBytes == 2) {
-      read<!kTransposed, kTransposed>(reinterpret_cast<uint32_t (&)[4]>(operand), row, 2 * column);
+      read<!kTransposed, kTransposed>(reinterpret_cast<uint32_t*>(operand), row, 2 * column);
     } else {
       CUTE_UNROLL for (int i = 0; i < 8; ++i) {
         const int down = fragment_row(half_of(i)), across = fragment_column(i);
@@ -137,8 +139,12 @@ struct PaddedTile {
   }
 
  private:
-  INLINE Pair& pair(int first_row, int first_column, int i) {
-    const int row = first_row + fragment_row(half_of(i)), column = first_column + fragment_column(i);
-    return *reinterpret_cast<Pair*>(bytes + row * kPitch + column * kElementBytes);
-  }
+  // Where one of a row's first 128 bytes lies in it.
+  static INLINE int place(unsigned row, int byte) { return kSwizzled ? byte ^ row % 8 * 16 : byte; }
 };
+
+// cp.async writes a padded row in twice the passes. A swizzle spares that but takes registers, so it is for wide heads,
+// and for kernels that shared memory limits.
+template <int kRows, int kColumns, bool kIsLimit = false>
+using HeadTile = PaddedTile<kRows, kColumns, kElementBytes,
+                            kElementBytes == 2 && kColumns % 64 == 0 && (kIsLimit || kColumns > 128)>;

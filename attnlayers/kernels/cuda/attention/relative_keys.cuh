@@ -75,7 +75,8 @@ struct RelativeByKey {
     CUTE_UNROLL for (int first = 0; first < kColumns / 2; first += 8) {
       __syncwarp();  // else ptxas starts later blocks early, and spills
       Fragment<16> products[2] = {};
-      add_times_transposed(products, entries, kColumns - 16 - 2 * first, queries, 2 * first);
+      // One step at a time, as `RelativeByQuery` sums them.
+      add_times_transposed<1>(products, entries, kColumns - 16 - 2 * first, queries, 2 * first);
       CUTE_UNROLL for (int i = 0; i < 8; ++i) {
         auto sent = [&](int eight_rows) { return products[eight_rows / 2][i / 4 * 4 + eight_rows % 2 * 2 + i % 2]; };
         const int skew = 7 - fragment_column(i % 2), eight_rows = half_of(i) + 1 - i / 4;

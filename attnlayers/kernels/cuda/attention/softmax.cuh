@@ -53,12 +53,16 @@ struct OnlineSoftmax {
   INLINE void update_max(const float (&scores)[N], float scale) {
     const float to_exponent = scale * kLog2E;
     float top[2] = {bound(scores, 0), bound(scores, 1)};
-    const bool stays = (top[0] - row_max[0]) * to_exponent <= kSlack & (top[1] - row_max[1]) * to_exponent <= kSlack;
-    has_moved = !__all_sync(kWholeWarp, stays);
+    auto stays = [&](int half) { return (top[half] - row_max[half]) * to_exponent <= kSlack; };
+    has_moved = !__all_sync(kWholeWarp, stays(0) & stays(1));
     if (HOPPER && !has_moved) return;  // the mma.sync kernels lack the registers for this branch
     CUTE_UNROLL for (float& row_top : top) row_top = quad_max(row_top);
     if (HOPPER && !__all_sync(kWholeWarp, top[0] > 0 & top[1] > 0)) {
-      CUTE_UNROLL for (int half = 0; half < 2; ++half) top[half] = quad_max(maximum(scores, half));
+      CUTE_UNROLL for (int half = 0; half < 2; ++half) top[half] = maximum(scores, half);
+      // A row far below 0, as when the keys share an offset, comes here for every tile.
+      has_moved = !__all_sync(kWholeWarp, stays(0) & stays(1));
+      if (!has_moved) return;
+      CUTE_UNROLL for (float& row_top : top) row_top = quad_max(row_top);
     }
     CUTE_UNROLL for (int half = 0; half < 2; ++half) {
       const float lag = (row_max[half] - top[half]) * to_exponent;

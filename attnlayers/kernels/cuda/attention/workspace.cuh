@@ -22,19 +22,20 @@ struct Workspace {
   INLINE float* query_piece(int batch_head, int query, int column) const {
     return query_sums + (int64_t(batch_head) * query_blocks + query / 16) * 16 * query_columns + column * 16;
   }
-  // Hopper adds a thread's four values with one instruction.
-  static INLINE int place_in_piece(int i) { return i / 4 * 128 + (HOPPER ? lane() * 4 + i % 4 : i % 4 * 32 + lane()); }
+  // Element i lies at the thread's base plus a step. Hopper adds a thread's four values with one instruction.
+  static INLINE int base_in_piece() { return lane() * (HOPPER ? 4 : 1); }
+  static INLINE constexpr int step_in_piece(int i) { return HOPPER ? i / 4 * 128 + i % 4 : i * 32; }
 
   template <int N>
   INLINE void add_to_query(const float (&fragment)[N], int batch_head, int query, int column) const {
     if (query / 16 >= query_blocks) return;
-    float* piece = query_piece(batch_head, query, column);
+    float* const base = query_piece(batch_head, query, column) + base_in_piece();
     CUTE_UNROLL for (int i = 0; i < N; i += HOPPER ? 4 : 1) {
 #if HOPPER
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(piece + place_in_piece(i)), "f"(fragment[i]),
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(base + step_in_piece(i)), "f"(fragment[i]),
                    "f"(fragment[i + 1]), "f"(fragment[i + 2]), "f"(fragment[i + 3]));
 #else
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(piece + place_in_piece(i)), "f"(fragment[i]));
+      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(base + step_in_piece(i)), "f"(fragment[i]));
 #endif
     }
   }

@@ -160,7 +160,7 @@ struct Consumer {
       if constexpr (kLearnsVectors) await_consumers();  // who may still read the scratch
       rows.differentiate({query, work.reads_mask(step), shared.statistics[slot], planes, shared.term_scratch, scores,
                           kIsCrowded ? scores : grad_weights},
-                         weights, grad_scores);
+                         rows.needs_care(query, work.reads_mask(step), shared.statistics[slot]), weights, grad_scores);
       if constexpr (kIsCrowded) {  // those d scores were never used, and so not computed
         issue_grad_weights();
         issue_accumulate<ValueMma>(grad_value, weights, grad_outs.summed_over_rows());

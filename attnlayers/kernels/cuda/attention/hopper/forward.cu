@@ -169,9 +169,10 @@ struct Consumer {
         pack_operand(scores, weights);
       } else {
         exponentiate(scores, rows, key);
-        // This wait returns at once. It stops ptxas from sinking the exponentials below the wait for P·V.
+        // This wait returns at once. It stops ptxas from sinking the exponentials below the wait for P·V, which with
+        // three consumers costs less than the wait itself.
         pin(scores);
-        shared.value_pipeline.consumer_wait(turn - 1);
+        if constexpr (kConsumers != 3) shared.value_pipeline.consumer_wait(turn - 1);
         await_output(rows, output, weights, turn - 1);
         pack_operand(scores, weights);
         rows.softmax.rescale(output);

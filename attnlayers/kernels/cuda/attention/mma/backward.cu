@@ -8,9 +8,9 @@
 constexpr int kTileQ = TILE_Q, kTileK = TILE_K, kStages = STAGES;
 constexpr bool kAddsQuery = ADDS_QUERY;
 constexpr int kOwned = kOwnsKeys ? kTileK : kTileQ, kStreamed = kOwnsKeys ? kTileQ : kTileK, kWarps = THREADS / 32;
-// A warp keeps 16 owned rows. If they do not fit its registers, two or four partners each keep a part of the columns,
-// compute a part of the scores, and swap those through shared memory.
-constexpr int kRowWarps = kOwned / 16, kPartners = kWarps / kRowWarps;
+// A warp keeps kFragments * 16 owned rows. If they do not fit its registers, two or four partners each keep a part of
+// the columns, compute a part of the scores, and swap those through shared memory.
+constexpr int kFragments = FRAGMENTS, kRowWarps = kOwned / 16 / kFragments, kPartners = kWarps / kRowWarps;
 constexpr bool kPaired = kPartners > 1, kPostsScores = kPaired || kAddsQuery;
 constexpr int kKeptColumns = HEAD_DIM / kPartners, kValueColumns = VALUE_DIM / kPartners;
 constexpr int kScoreColumns = kStreamed > 16 * kPartners ? kStreamed / kPartners : 16;
@@ -25,8 +25,8 @@ struct Params {
 // Keys and values, or queries and the output's gradient.
 template <int kRows, bool kAreKeys>
 struct TilePair {
-  PaddedTile<kRows, HEAD_DIM> scoring;
-  PaddedTile<kRows, VALUE_DIM> weighted;
+  HeadTile<kRows, HEAD_DIM, kFragments == 2> scoring;
+  HeadTile<kRows, VALUE_DIM, kFragments == 2> weighted;
 
   INLINE void load(const Params& p, const Work& work, int row, Range real) {
     const int head = kAreKeys ? work.key_head : work.head;
@@ -57,28 +57,29 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// dQ += d scores · K, cut into pieces of 16 queries by QUERY_COLUMNS for the warps.
+// dQ += d scores · K, cut into pieces of QUERY_ROWS by QUERY_COLUMNS for the warps.
 INLINE void add_query_gradient(const Workspace& workspace, const Shared& shared, int batch_head, int first_query) {
   if constexpr (kAddsQuery) {
-    constexpr int kRowPieces = kTileQ / 16, kPieces = kRowPieces * (HEAD_DIM / QUERY_COLUMNS);
-    CUTE_NO_UNROLL for (int piece = threadIdx.x / 32; piece < kPieces; piece += kWarps) {
-      const int query = piece % kRowPieces * 16, column = piece / kRowPieces * QUERY_COLUMNS;
-      uint32_t grad_scores[1][kTileK / 4];
-      Fragment<QUERY_COLUMNS> grad_query[1] = {};
-      CUTE_UNROLL for (int key = 0; key < kTileK; key += 16) shared.grad_scores.read<false, true>(
-          reinterpret_cast<uint32_t (&)[4]>(grad_scores[0][key / 4]), key, 2 * query);
-      add_times(grad_query, grad_scores, shared.owned.scoring, column);
-      workspace.add_to_query(grad_query[0], batch_head, first_query + query, column);
+    constexpr int kRowPieces = kTileQ / QUERY_ROWS, kPieces = kRowPieces * (HEAD_DIM / QUERY_COLUMNS);
+    CUTE_NO_UNROLL for (int first = 0; first < kPieces; first += kWarps) {
+      const unsigned piece = first + threadIdx.x / 32;
+      if (kPieces % kWarps && piece >= kPieces) break;
+      const int query = piece % kRowPieces * QUERY_ROWS, column = piece / kRowPieces * QUERY_COLUMNS;
+      Fragment<QUERY_COLUMNS> grad_query[QUERY_ROWS / 16] = {};
+      add_tile_times<true, kTileK>(grad_query, shared.grad_scores, query, shared.owned.scoring, column);
+      CUTE_UNROLL for (int m = 0; m < QUERY_ROWS / 16; ++m)
+          workspace.add_to_query(grad_query[m], batch_head, first_query + query + 16 * m, column);
     }
   }
 }
 
-INLINE void differentiate(const Params& p, Shared& shared, Fragment<kKeptColumns> (&grad_owned)[1],
-                          Fragment<kValueColumns> (&grad_value)[1]) {
+template <int... M>
+INLINE void differentiate(const Params& p, Shared& shared, Fragment<kKeptColumns> (&grad_owned)[kFragments],
+                          Fragment<kValueColumns> (&grad_value)[kFragments], cute::int_sequence<M...>) {
   const Work& work = shared.info.work;
-  const int warp = threadIdx.x / 32, warp_row = warp % kRowWarps * 16, steps = uniform(work.steps);
+  const int warp = threadIdx.x / 32, warp_row = warp % kRowWarps * 16 * kFragments, steps = uniform(work.steps);
   const int partner = kPaired ? warp / kRowWarps : 0, score_column = partner * kScoreColumns;
-  Rows rows(p.call, work, shared.info, warp_row, score_column);
+  Rows rows[] = {Rows(p.call, work, shared.info, warp_row + 16 * M, score_column)...};
 
   if (steps > 0) {
     shared.owned.load(p, work, work.row, work.real.rows);
@@ -90,47 +91,53 @@ INLINE void differentiate(const Params& p, Shared& shared, Fragment<kKeptColumns
     await_copies();
     if (kStages == 2 && step + 1 < steps) shared.load_step(p, work, step + 1);
 
-    Operand<kStreamed> weights[1], grad_scores[1];
+    Operand<kScoreColumns> weights[kFragments], grad_scores[kFragments];
     if (score_column < kStreamed) {
-      Fragment<kScoreColumns> scores[1] = {}, grad_weights[1] = {};
-      auto& own_weights = reinterpret_cast<Operand<kScoreColumns>&>(weights);
-      auto& own_grad_scores = reinterpret_cast<Operand<kScoreColumns>&>(grad_scores);
+      Fragment<kScoreColumns> scores[kFragments] = {}, grad_weights[kFragments] = {};
       add_times_transposed(scores, shared.owned.scoring, warp_row, streamed.scoring, score_column);
       add_times_transposed(grad_weights, shared.owned.weighted, warp_row, streamed.weighted, score_column);
-      rows.differentiate({column, work.reads_mask(step), shared.statistics[stage], shared.planes[stage],
-                          shared.term_scratch, scores[0], grad_weights[0]},
-                         own_weights, own_grad_scores);
-      if constexpr (kPostsScores) shared.grad_scores.store(own_grad_scores, warp_row, score_column);
-      if constexpr (kPaired) shared.weights.store(own_weights, warp_row, score_column);
+      const bool is_careful = (rows[M].needs_care(column, work.reads_mask(step), shared.statistics[stage]) | ...);
+      auto pass = [&](bool careful) {
+        (rows[M].differentiate({column, work.reads_mask(step), shared.statistics[stage], shared.planes[stage],
+                                shared.term_scratch, scores[M], grad_weights[M]},
+                               careful, weights[M], grad_scores[M]),
+         ...);
+      };
+      // One branch around all the fragments lets their instructions overlap.
+      if constexpr (kFragments == 1) pass(is_careful);
+      else if (is_careful) pass(true);
+      else pass(false);
+      if constexpr (kPostsScores) (shared.grad_scores.store(grad_scores[M], warp_row + 16 * M, score_column), ...);
+      if constexpr (kPaired && kOwnsKeys) (shared.weights.store(weights[M], warp_row + 16 * M, score_column), ...);
     }
-    if constexpr (kPaired) {
-      __syncthreads();
-      shared.weights.fetch(weights[0], warp_row);
-      shared.grad_scores.fetch(grad_scores[0], warp_row);
-    }
-    if constexpr (kOwnsKeys) add_times(grad_value, weights, streamed.weighted, partner * kValueColumns);
-    add_times(grad_owned, grad_scores, streamed.scoring, partner * kKeptColumns);
+    auto add = [&](auto& sum, const auto& own, const auto& posted, const auto& right, int columns) {
+      if constexpr (kPaired) add_tile_times<false, kStreamed>(sum, posted, warp_row, right, partner * columns);
+      else add_times(sum, own, right);
+    };
+    if (kPaired) __syncthreads();
+    if constexpr (kOwnsKeys) add(grad_value, weights, shared.weights, streamed.weighted, kValueColumns);
+    add(grad_owned, grad_scores, shared.grad_scores, streamed.scoring, kKeptColumns);
 
     if (kLearnsVectors && !kPaired) __syncthreads();
-    rows.add_vector_gradients(step, shared.planes[stage], shared.term_scratch);
+    (rows[M].add_vector_gradients(step, shared.planes[stage], shared.term_scratch), ...);
     if ((kAddsQuery && !kPaired && !kLearnsVectors) || kStages == 1) __syncthreads();
     if (kStages == 1 && step + 1 < steps) shared.load_step(p, work, step + 1);
-    add_query_gradient(p.call.workspace, shared, rows.batch_head(), column);
+    add_query_gradient(p.call.workspace, shared, rows[0].batch_head(), column);
   }
-  rows.store(grad_owned[0], grad_value[0], partner);
+  (rows[M].store(grad_owned[M], grad_value[M], partner), ...);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attnlayers_mma_backward(
     const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) char shared_bytes[];
+  extern __shared__ __align__(128) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  Fragment<kKeptColumns> grad_owned[1] = {};
-  Fragment<kValueColumns> grad_value[1] = {};
+  Fragment<kKeptColumns> grad_owned[kFragments] = {};
+  Fragment<kValueColumns> grad_value[kFragments] = {};
   CUTE_NO_UNROLL for (int member = 0; member < p.call.scheduler.bundle_size(); ++member) {
     if (member) __syncthreads();
     if (threadIdx.x < 32) shared.info.fill(p.call.scheduler, p.call.visibility, blockIdx.x, member);
     Rows::prepare(shared.term_scratch);
     __syncthreads();
-    differentiate(p, shared, grad_owned, grad_value);
+    differentiate(p, shared, grad_owned, grad_value, cute::make_int_sequence<kFragments>{});
   }
 }

@@ -13,9 +13,9 @@ struct Params {
 };
 
 struct Shared {
-  PaddedTile<kTileQ, HEAD_DIM> queries;
-  PaddedTile<kTileK, HEAD_DIM> keys;
-  PaddedTile<kTileK, VALUE_DIM> values;
+  HeadTile<kTileQ, HEAD_DIM> queries;
+  HeadTile<kTileK, HEAD_DIM> keys;
+  HeadTile<kTileK, VALUE_DIM> values;
   Rows::TileScorer::Tiles planes;
   WorkTileInfo<kTileQ, kTileK> info;
 };
@@ -71,7 +71,7 @@ INLINE void attend(const Params& p, Shared& shared, cute::int_sequence<M...>) {
 
 extern "C" __global__ __launch_bounds__(THREADS,
                                         RESIDENT_BLOCKS) void attnlayers_mma_forward(const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) char shared_bytes[];
+  extern __shared__ __align__(128) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   if (threadIdx.x < 32) shared.info.fill(p.call.scheduler, p.call.visibility, blockIdx.x);
   __syncthreads();

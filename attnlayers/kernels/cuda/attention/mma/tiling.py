@@ -57,7 +57,7 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     return _choose(variant, (forward_layout(variant, tiling) for tiling in tilings))
 
 
-def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> Layout:
+def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling, warp_rows: int = 16) -> Layout:
     dim = variant.head_dim
     owned, streamed = (
         (tiling.tile_q, tiling.tile_k) if gradients is Gradients.QUERIES else (tiling.tile_k, tiling.tile_q)
@@ -65,18 +65,42 @@ def backward_layout(variant: Variant, gradients: Gradients, tiling: Tiling) -> L
     row_bytes = padded_tile_bytes(variant, 1, dim) + padded_tile_bytes(variant, 1, variant.value_dim)
     stage = streamed * row_bytes + statistics_bytes(variant, tiling)
     stage += planes_bytes(variant, tiling, gradients is not Gradients.QUERIES)
-    is_paired = 16 * tiling.warps > owned
+    is_paired = warp_rows * tiling.warps > owned
     posted_rows = (owned if is_paired or gradients is Gradients.ALL else 1) + (owned if is_paired else 1)
     total = owned * row_bytes + tiling.stages * stage + work_info_bytes(variant, owned)
     total += padded_tile_bytes(variant, posted_rows, streamed)
     total += term_scratch_bytes(variant, tiling, max(16, streamed * owned // (16 * tiling.warps)))
-    # dQ is cut into as few pieces as give every warp one, and none wider than the registers left over.
+    rows, columns = _query_piece(dim, tiling, warp_rows)
+    return Layout(tiling, total, {"FRAGMENTS": warp_rows // 16, "QUERY_ROWS": rows, "QUERY_COLUMNS": columns})
+
+
+def _query_piece(dim: int, tiling: Tiling, warp_rows: int) -> tuple[int, int]:
+    """dQ is cut into as few pieces as give every warp one, and none larger than the registers left over."""
+    if warp_rows == 32 and tiling.tile_q // 32 * (dim // 32) % tiling.warps == 0:
+        return 32, 32
     widest = min(64, dim * (tiling.tile_q // 16) // tiling.warps)
-    query_columns = max((columns for columns in (32, 48, 64) if columns <= widest and dim % columns == 0), default=16)
-    return Layout(tiling, total, {"QUERY_COLUMNS": query_columns})
+    return 16, max((columns for columns in (32, 48, 64) if columns <= widest and dim % columns == 0), default=16)
+
+
+def _tilings_for_32_rows(variant: Variant, gradients: Gradients) -> list[Tiling]:
+    """As in the forward pass, a warp with 32 rows uses what it reads twice. A feature would take the registers."""
+    dim = max(variant.head_dim, variant.value_dim)
+    if not variant.is_plain:
+        return []
+    if variant.dtype == torch.float32:
+        return [Tiling(64, 64, 8, stages=1)] if gradients is Gradients.KEYS and 64 < dim <= 128 else []
+    if gradients is not Gradients.ALL:
+        return []
+    if dim <= 64:
+        return [Tiling(32, 128, 4, resident_blocks=3 if dim <= 32 else 2)]
+    return [Tiling(64, 128 if dim <= 128 else 64, 8, stages) for stages in (2, 1)]
 
 
 def backward(variant: Variant, gradients: Gradients) -> Layout:
+    for preferred in _tilings_for_32_rows(variant, gradients):
+        if (layout := backward_layout(variant, gradients, preferred, 32)).shared_bytes <= variant.shared_limit:
+            return layout
+
     is_float32, dim = variant.dtype == torch.float32, max(variant.head_dim, variant.value_dim)
     owns_keys = gradients is not Gradients.QUERIES
     keeps_table = owns_keys and variant.learns_term and variant.term is Term.VECTORS  # its sums take registers too
