@@ -45,4 +45,10 @@ def test_split_keys_fit_the_card_and_leave_no_job_idle(jobs, key_tiles, slots):
     ],
 )
 def test_size_classes(batch_heads, q_len, reach, is_positional, expected):
-    assert size_class(batch_heads, q_len, reach, is_positional, 132) is SizeClass(expected)
+    assert size_class(batch_heads, q_len, reach, is_positional, 132, 192) is SizeClass(expected)
+
+
+@pytest.mark.parametrize(("large_tile_q", "length"), [(192, 1024), (192, 1400), (256, 1152)])
+def test_large_tiles_are_taken_only_where_a_causal_mask_hides_little_of_them(large_tile_q, length):
+    assert size_class(640, length, length, True, 132, large_tile_q) is SizeClass.MEDIUM
+    assert size_class(640, 6 * large_tile_q, 6 * large_tile_q, True, 132, large_tile_q) is SizeClass.LARGE

@@ -63,7 +63,8 @@ class ForwardChoice:
             self.blocks, self.splits = sms * tiling.resident_blocks, 1
             self.parts = (self.blocks + batch * heads * grid.row_tiles(tiling.tile_q)) * min(tiling.tile_q, rows)
             return
-        size = size_class(batch * heads, rows, grid.reach(), grid.is_positional, sms)
+        large = forward_kernel(family, variant, SizeClass.LARGE, saves).layout.tiling
+        size = size_class(batch * heads, rows, grid.reach(), grid.is_positional, sms, large.tile_q)
         self.kernel = forward_kernel(family, variant, size, saves)
         tile_q, tile_k = self.kernel.layout.tiling[:2]
         key_tiles = ceil_div(grid.reach(min(tile_q, grid.intervals.period)), tile_k)

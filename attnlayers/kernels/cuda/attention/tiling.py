@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...operands import MOST_PARTS
+from ..common import round_up
 from .variants import SizeClass, Term, Variant, Varies
 
 
@@ -25,7 +26,7 @@ class Layout(NamedTuple):
     macros: dict[str, int]
 
 
-def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, sms: int) -> SizeClass:
+def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, sms: int, large_tile_q: int) -> SizeClass:
     """`reach` is the most keys that a query can see."""
 
     def work_tiles(tile_q: int) -> int:
@@ -35,10 +36,17 @@ def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, sm
         splits = key_splits(work_tiles(tile_q), -(-reach // 128), sms)
         return tile_q * -(-work_tiles(tile_q) // sms) / splits
 
+    def scores_in_tiles(tile_q: int) -> int:
+        """In proportion, under a causal mask or a window: a tile takes the keys that any of its rows sees."""
+        padded = round_up(q_len, tile_q)
+        return padded * (reach + padded - q_len + tile_q)
+
     if q_len <= 64 or (work_tiles(64) <= sms and work_tiles(64) * reach < 2048 * sms):
         return SizeClass.SMALL  # taller tiles would be half empty, or too few even with the keys shared out
     # With so much work, the ragged edges and the last wave of work tiles count for little.
     is_large = min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * 192 * sms
+    if is_large and is_positional:  # a large tile does a score about 15% faster, but more of them are hidden
+        is_large = scores_in_tiles(large_tile_q) <= 1.15 * scores_in_tiles(128)
     # A tile of 256 queries does a row a tenth faster than one of 128, and a little slower than one of 192.
     most_rows = 0.93 * rows_per_sm(192) if is_large else 1.1 * rows_per_sm(128)
     if not is_positional and rows_per_sm(256) <= most_rows:

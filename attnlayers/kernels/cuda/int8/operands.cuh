@@ -137,12 +137,24 @@ constexpr float kRounder = 0x1.8p23f;
 
 INLINE float small_integer_as_float(int value) { return __int_as_float(__float_as_int(kRounder) + value) - kRounder; }
 
+// In float16, 1024 plus a byte has that byte for its low bits. These are two weights of 0, each raised by 128.
+constexpr uint32_t kRaisedZeros = 0x64806480;
+
+INLINE uint32_t lowered(uint32_t raised) {
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(raised) : "r"(kRaisedZeros));
+  return raised;
+}
+
 INLINE uint32_t weight_pair(int low, int high) {
   if constexpr (cute::is_same_v<Outlier, BF16>)
     return BF16::pack(small_integer_as_float(low), small_integer_as_float(high));
-  // In float16, 1024 plus a byte has that byte for its low bits.
-  constexpr uint32_t kZeros = 0x64806480;
-  uint32_t pair = __byte_perm(low, high, 0x4400) & 0x00ff00ff ^ kZeros;
-  asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kZeros));
-  return pair;
+  return lowered(__byte_perm(low, high, 0x4400) & 0x00ff00ff ^ kRaisedZeros);
+}
+
+// Of the two weights in one half of a word. Float16 has no need to take them apart.
+INLINE uint32_t weight_pair_in(uint32_t word, int half) {
+  if constexpr (cute::is_same_v<Outlier, F16>)
+    return lowered(__byte_perm(word ^ 0x80808080, kRaisedZeros, half ? 0x5352 : 0x5150));
+  const uint32_t two = word >> 16 * half;
+  return weight_pair(int8_t(two), int8_t(two >> 8));
 }

@@ -67,10 +67,8 @@ struct Sums {
         tokens.piece(token + 8 * j, column);
     CUTE_UNROLL for (int word = 0; word < 4; ++word) {
       uint32_t left[FEATURE_TILES][4];
-      CUTE_UNROLL for (int i = 0; i < 4 * FEATURE_TILES; ++i) {
-        const uint32_t two = chunk.weights[i / 4][i % 2].words[word] >> 16 * half_of(i);
-        left[i / 4][i % 4] = weight_pair(int8_t(two), int8_t(two >> 8));
-      }
+      CUTE_UNROLL for (int i = 0; i < 4 * FEATURE_TILES; ++i) left[i / 4][i % 4] =
+          weight_pair_in(chunk.weights[i / 4][i % 2].words[word], half_of(i));
       CUTE_UNROLL for (int j = 0; j < TOKEN_TILES; ++j) {
         auto only_outliers = [&](int pair) {
           const float2 values = Element::unpack(pieces[j].pairs[pair]);
