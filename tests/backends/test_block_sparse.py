@@ -109,6 +109,22 @@ def test_joined_with_another_mask(device, other):
     check(arguments, [random_blocks((128, 128), 300, 530, (2, 4), density=0.7), other])
 
 
+@pytest.mark.parametrize("few_pairs", [0, math.inf], ids=["grouped_by_reach", "in_one_group"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        ("Causal", {"offset": -200}),
+        ("Window", {"left": 140, "right": 3, "offset": [0, 77]}),
+        ("Padding", {"key_lengths": [700, 0], "query_lengths": [129, 600], "side": "left"}),
+        ("Union", {"first": [("Window", {"left": 130, "right": 0})], "second": [("Global", {"keys": 3})]}),
+    ],
+    ids=lambda part: part[0],
+)
+def test_both_ways_of_planning_on_the_cpu(monkeypatch, few_pairs, part):
+    monkeypatch.setattr("attnlayers.kernels.cpu.plan._FEW_PAIRS", few_pairs)
+    check(with_gradients(inputs_for("cpu", q_len=600, k_len=700)), [part])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("bias_shape", [(2, 4, 300, 400), (1, 4, 1, 400), (2, 1, 300, 1)], ids=str)
 def test_every_argument_at_once_on_the_cpu(dtype, bias_shape):

@@ -17,6 +17,7 @@ _SCORES_PER_THREAD = 2**18  # 1 MiB in float32; more save Python some time, but 
 _MOST_SCORES = 2**24  # in one step, however many threads there are
 _MOST_SCORES_OF_A_JOB = 2**22
 _PAIRS_AT_ONCE = 2**20  # of a query tile and a key tile within its reach
+_FEW_PAIRS = 2**14  # looking at all of them costs less than grouping the jobs
 
 
 class Grid(NamedTuple):
@@ -47,8 +48,12 @@ def tile_shape(q_len: int, k_len: int, block_rows: int, block_columns: int) -> t
     return min(q_len, side(block_rows, _TALLEST_TILE)), min(k_len, side(block_columns, _TILE))
 
 
-def affordable_height(tile_q: int, start: Tensor, end: Tensor, layout: Tensor | None, block_columns: int) -> int:
+def affordable_height(
+    tile_q: int, k_len: int, start: Tensor, end: Tensor, layout: Tensor | None, block_columns: int
+) -> int:
     """A job holds its rows whole, so it takes fewer of them where they see very many keys."""
+    if tile_q * k_len <= _MOST_SCORES_OF_A_JOB:
+        return tile_q
     keys = int((end - start).clamp_(min=0).sum(0).max())
     if layout is not None and tile_q * keys > _MOST_SCORES_OF_A_JOB:
         keys = min(keys, int(layout.count_nonzero(3).max()) * block_columns)
@@ -80,13 +85,16 @@ class Plan:
         self.query_tiles, self.key_tiles = ceil_div(self.q_len, self.tile_q), ceil_div(self.k_len, self.tile_k)
         # Rows beyond the last one repeat it, so that they neither add a tile nor make one need a mask.
         rows = torch.arange(self.query_tiles * self.tile_q).clamp_(max=self.q_len - 1).view(-1, self.tile_q)
-        self.start, self.end = (bound[..., rows].expand(-1, self.batch, -1, -1) for bound in (start, end))
+        bounds = torch.stack(torch.broadcast_tensors(start, end))[..., rows].expand(-1, -1, self.batch, -1, -1)
+        start, end = bounds
+        self.bounds = bounds.int().transpose(0, 1)  # (parts, 2, B, query tiles, rows)
         # The run of key tiles that each query tile's intervals touch. Only those are looked at, so a window is linear.
-        is_empty = self.start >= self.end
-        self._hull = self.start.masked_fill(is_empty, self.k_len).amin(3), self.end.masked_fill(is_empty, 0).amax(3)
-        self._first_tile = self._hull[0].amin(0) // self.tile_k
-        self._reach = ((self._hull[1].amax(0) + (self.tile_k - 1)) // self.tile_k - self._first_tile).clamp_(min=0)
-        self._common = self.start.amax(3), self.end.amin(3)
+        is_empty, overhang = start >= end, self.tile_k - 1
+        lowest, highest = start.masked_fill(is_empty, self.k_len).amin(3), end.masked_fill(is_empty, 0).amax(3)
+        # In tiles: where the runs start that some row sees and that all rows see, then where they end.
+        self._runs = torch.stack([lowest, start.amax(3) + overhang, highest + overhang, end.amin(3)])
+        self._runs //= self.tile_k
+        self._first_tile = self._runs[0].amin(0)
         grids = [grid._replace(visible=unexpanded(grid.visible)) for grid in grids]
         self._grid_tiles = [(self._tiles_of(grid, wholly=False), self._tiles_of(grid, wholly=True)) for grid in grids]
         self.splitting_grids = [
@@ -105,11 +113,12 @@ class Plan:
         for jobs, reach in self._jobs_by_reach():
             sample, head = jobs // (self.heads * self.query_tiles), jobs // self.query_tiles % self.heads
             places = torch.stack([sample, head, jobs % self.query_tiles])
-            seen, whole = self._classify(*places, reach=reach)
+            first_tile = self._first_tile[sample, places[2]]
+            seen, whole = self._classify(places, first_tile[:, None] + torch.arange(reach))
             masked = seen & ~whole
             key_index = (seen.to(torch.uint8) + masked).argsort(dim=1, descending=True, stable=True)
             key_head = sample * key_heads + head // (self.heads // key_heads)
-            key_index += (key_head * self.key_tiles + self._first_tile[sample, places[2]])[:, None]
+            key_index += (key_head * self.key_tiles + first_tile)[:, None]
             counts, masked_counts = seen.sum(1), masked.sum(1)
             for count in counts[counts > 0].unique().tolist():
                 alike, size = (counts == count).nonzero()[:, 0], self._jobs_per_step(count)
@@ -118,26 +127,27 @@ class Plan:
                 yield from map(Step, jobs[alike].split(size), keys, places[:, alike].split(size, 1), masked_tiles)
 
     def _jobs_by_reach(self) -> Iterator[tuple[Tensor, int]]:
-        """Groups of jobs, and the most key tiles that one reaches. Within a group, that varies by less than twice."""
-        reach = self._reach[:, None].expand(-1, self.heads, -1).flatten()
+        """Groups of jobs, and the most key tiles that one reaches. In a large call, jobs of like reach go together."""
+        jobs = self.batch * self.heads * self.query_tiles
+        if jobs * self.key_tiles <= _FEW_PAIRS:
+            yield torch.arange(jobs), self.key_tiles
+            return
+        reach = (self._runs[2].amax(0) - self._first_tile)[:, None].expand(-1, self.heads, -1).flatten()
         most = int(reach.max())
-        while most:
-            jobs = ((reach <= most) & (reach > most // 2)).nonzero()[:, 0]
-            if len(jobs):
-                yield from ((group, most) for group in jobs.split(max(1, _PAIRS_AT_ONCE // most)))
+        while most > 0:
+            alike = ((reach <= most) & (reach > most // 2)).nonzero()[:, 0]
+            if len(alike):
+                yield from ((group, most) for group in alike.split(max(1, _PAIRS_AT_ONCE // most)))
             most //= 2
 
-    def _classify(self, sample: Tensor, head: Tensor, query_tile: Tensor, *, reach: int) -> tuple[Tensor, Tensor]:
-        """Which of `reach` key tiles, from its first one on, each job sees in part, and which wholly."""
-        sample, head, query_tile, ahead = sample[:, None], head[:, None], query_tile[:, None], torch.arange(reach)
-        key_tile = self._first_tile[sample, query_tile] + ahead
-        tile_start, tile_end = key_tile * self.tile_k, (key_tile + 1) * self.tile_k
-        start, end, common_start, common_end = (bound[:, sample, query_tile] for bound in (*self._hull, *self._common))
-        seen = ((tile_end > start) & (tile_start < end)).any(0)
-        whole = ((tile_start >= common_start) & (tile_end <= common_end)).any(0)
+    def _classify(self, places: Tensor, key_tile: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of its row of `key_tile` each job sees in part, and which wholly."""
+        sample, head, query_tile = places[:, :, None]
+        starts, ends = self._runs[:, :, sample, query_tile].chunk(2)
+        seen, whole = ((key_tile >= starts) & (key_tile < ends)).any(1)
         shape = (self.batch, self.heads, self.query_tiles, self.key_tiles)
-        index = (sample, head, query_tile, key_tile.clamp_(max=self.key_tiles - 1))
         for in_part, wholly in self._grid_tiles:
+            index = (sample, head, query_tile, key_tile.clamp(max=self.key_tiles - 1))
             seen &= in_part.expand(shape)[index]
             whole &= wholly.expand(shape)[index]
         return seen, whole

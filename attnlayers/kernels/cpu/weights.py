@@ -42,7 +42,7 @@ class TiledCall:
         if operands.layout is not None:
             grids.append(Grid(operands.layout, operands.block_rows, operands.block_columns))
         tile_q, tile_k = tile_shape(q_len, k_len, operands.block_rows, operands.block_columns)
-        tile_q = affordable_height(tile_q, start, end, operands.layout, operands.block_columns)
+        tile_q = affordable_height(tile_q, k_len, start, end, operands.layout, operands.block_columns)
         self.plan = Plan((batch, heads, q_len, k_len), (tile_q, tile_k), start, end, grids)
         self.query = as_tiles(operands.query, tile_q, self.dtype)
         self.key, self.value = as_tiles(operands.key, tile_k, self.dtype), as_tiles(operands.value, tile_k, self.dtype)
@@ -113,10 +113,9 @@ class TiledCall:
     def _hidden(self, step: Step) -> Tensor:
         """What the masks hide in the step's first `masked_tiles` tiles."""
         (rows, columns), (sample, head, query_tile) = self._positions(step, step.masked_tiles), step.places
-        start, end = (bound[:, sample, query_tile, :, None].int() for bound in (self.plan.start, self.plan.end))
-        column = columns[:, None].int()
+        bounds, column = self.plan.bounds[:, :, sample, query_tile, :, None], columns[:, None].int()
         # The sign bit tells what two comparisons would, and arithmetic is vectorised better.
-        outside = ((column - first).bitwise_or_(last - column) for first, last in zip(start, end - 1, strict=True))
+        outside = ((column - bounds[i, 0]).bitwise_or_(bounds[i, 1] - (column + 1)) for i in range(len(bounds)))
         hidden = [functools.reduce(Tensor.bitwise_and_, outside).bitwise_right_shift_(31).bool()]
         for visible, block_rows, block_columns in self.plan.splitting_grids:
             index = plane_index(visible, sample, head, rows // block_rows, columns // block_columns)
