@@ -111,4 +111,5 @@ def test_planning_a_local_mask_takes_linear_work(name):
             list(TiledCall(call._operands_by_row(), None).steps())
         return elements.total
 
+    assert work(2**18) < 16.5 * work(2**14)
     assert work(2**20) < 16.5 * work(2**16)  # both beyond the shortcuts for small calls
