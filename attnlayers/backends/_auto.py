@@ -66,8 +66,6 @@ def _is_capturing() -> bool:
 def _skipping_pays_on_cpu(spec: Spec, call: AttentionCall) -> bool:
     """Whether `block_sparse` is the faster one, or the others would build a large Tq × Tk tensor."""
     mask, (batch, heads, q_len, _), k_len = call._mask, call.query.shape, call.key.shape[2]
-    if not torch.compiler.is_compiling() and batch * heads * q_len * k_len < 2**20:
-        return False  # as below, but sooner; under the compiler it would only add a guard
     planes = [plane for plane in (call.bias, mask.dense) if plane is not None]
     if holds_scores_on_cpu(call) or isinstance(plan_for(_SDPA, spec, call), list):
         built = batch * heads * q_len * k_len

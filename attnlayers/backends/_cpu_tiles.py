@@ -2,6 +2,7 @@
 
 import torch
 
+from .._autocast import without_autocast
 from .._replay import draw_seed
 from .._torch_private import without_function_modes
 from ..kernels.cpu import passes
@@ -11,6 +12,7 @@ from ..kernels.operands import InputGradients, Operands, Results, Upstream
 from ._base import AttentionCall
 from ._kernels import KernelPlan, Kernels
 from ._plans import Plan
+from ._repeated import repeated
 from ._spec import Spec
 
 
@@ -27,17 +29,19 @@ class CpuTiles(Kernels):
 
 
 class _CpuPlan(KernelPlan):
+    sized_for = repeated
+
     def operands(self, call: AttentionCall) -> Operands:
         return call._operands_by_row()
 
     def forward(self, operands: Operands, return_lse: bool) -> Results:
-        with torch.autocast("cpu", enabled=False), without_function_modes():
+        with without_autocast(operands.query.device), without_function_modes():
             seed = draw_seed() if operands.dropout_p else None
             return Results(*passes.forward(operands, seed, return_lse), operands.query.new_empty(0), seed)
 
     def backward(self, operands: Operands, results: Results, upstream: Upstream) -> InputGradients:
         # It may be called under the caller's autocast or default device.
-        with torch.autocast("cpu", enabled=False), without_function_modes():
+        with without_autocast(operands.query.device), without_function_modes():
             return passes.backward(operands, results.seed if operands.dropout_p else None, upstream)
 
     def kernel(self, call: AttentionCall) -> str:

@@ -21,7 +21,7 @@ _REFUSALS = {
 }
 
 
-# Plans by their spec; and, for our kernels, those plans at the sizes that they have met. It holds no tensor.
+# Plans by their spec, and those plans at the sizes that they have met. It holds no tensor.
 CACHE: dict[Hashable, Any] = {}
 MOST_ENTRIES = 2048
 _keeping = threading.Lock()
@@ -52,7 +52,7 @@ class Plan:
         raise NotImplementedError
 
     def sized_for(self, call: AttentionCall, tensors: Sequence[Tensor | None]) -> Any:
-        """A `SizedPlan` that runs this call, and any of its signature, on these `tensors` as they are; or None."""
+        """What can `run` this call, and any of its signature, on these `tensors` as they are; or None."""
         return None
 
 

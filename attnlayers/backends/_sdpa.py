@@ -14,6 +14,7 @@ from ..kernels.bias_levels import row_levels
 from ._base import AttentionCall
 from ._plans import Plan, Planner
 from ._redraw import may_redraw
+from ._repeated import repeated
 from ._spec import Spec
 
 _MAX_GRID = 65535  # the CUDA kernels put batch and heads on grid axes of this size
@@ -38,6 +39,8 @@ class Sdpa(Planner, Plan):
 
     def plan(self, spec: Spec) -> Plan:
         return self
+
+    sized_for = repeated
 
     def refusals(self, call: AttentionCall) -> list[str]:
         if may_redraw(call) and (not call.query.is_cuda or call.query.dtype == torch.float64):

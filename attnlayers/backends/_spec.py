@@ -1,6 +1,6 @@
 """A call without its tensors: the spec that decides who can run it, and the layouts that decide its launches."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -93,5 +93,9 @@ def signature_of(tensors: tuple[Any, ...], mask: LoweredMask, options: tuple[Any
     kinds = tuple(map(type, options))  # True == 1, but is no scale
     if not _SCALARS.issuperset(kinds):
         return None
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return layouts, options, kinds, mask[:2], mask.blocks and mask.blocks[1:3], torch.is_grad_enabled(), autocast
+    switches: Hashable
+    if layouts[0] and tensors[0].is_cpu:
+        switches = torch.is_autocast_enabled("cpu"), torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys it too
+    else:
+        switches = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return layouts, options, kinds, mask[:2], mask.blocks and mask.blocks[1:3], torch.is_grad_enabled(), switches

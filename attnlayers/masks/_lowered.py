@@ -98,6 +98,13 @@ class LoweredMask(NamedTuple):
         lists = () if blocks is None else (blocks.layout, *blocks.by_query, *blocks.by_key)
         return dense, *keys, *queries, *rows, *lists
 
+    def with_tensors(self, tensors: tuple[Tensor | None, ...]) -> "LoweredMask":
+        """These diagonals, with the `tensors()` of a mask that has no blocks."""
+        if not tensors:
+            return self
+        keys, queries, rows = Span(*tensors[1:3]), Span(*tensors[3:5]), Span(*tensors[5:])
+        return LoweredMask(self.min_diagonal, self.max_diagonal, keys, queries, rows, None, tensors[0])
+
     def is_band(self) -> bool:
         """Whether the diagonals are all there is."""
         spans_open = self.keys.is_open() and self.queries.is_open() and self.rows.is_open()

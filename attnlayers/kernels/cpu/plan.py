@@ -1,10 +1,10 @@
 """Which key tiles each query tile visits, grouped into steps that one batched product can serve."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..block_lists import ceil_div
@@ -119,12 +119,18 @@ class Plan:
             key_index = (seen.to(torch.uint8) + masked).argsort(dim=1, descending=True, stable=True)
             key_head = sample * key_heads + head // (self.heads // key_heads)
             key_index += (key_head * self.key_tiles + first_tile)[:, None]
-            counts, masked_counts = seen.sum(1), masked.sum(1)
-            for count in counts[counts > 0].unique().tolist():
-                alike, size = (counts == count).nonzero()[:, 0], self._jobs_per_step(count)
-                masked_tiles = F.pad(masked_counts[alike], (0, -len(alike) % size)).view(-1, size).amax(1).tolist()
-                keys = key_index[alike, :count].flatten().split(size * count)
-                yield from map(Step, jobs[alike].split(size), keys, places[:, alike].split(size, 1), masked_tiles)
+            counts, order = seen.sum(1).sort(stable=True)
+            masked_counts = masked.sum(1)[order].tolist()
+            jobs, key_index, places = jobs[order], key_index[order], places[:, order]
+            end = 0
+            for count, alike in Counter(counts.tolist()).items():
+                first, end = end, end + alike
+                if count:
+                    size = self._jobs_per_step(count)
+                    masked_tiles = (max(masked_counts[at : min(at + size, end)]) for at in range(first, end, size))
+                    keys = key_index[first:end, :count].flatten().split(size * count)
+                    own_jobs, own_places = jobs[first:end].split(size), places[:, first:end].split(size, 1)
+                    yield from map(Step, own_jobs, keys, own_places, masked_tiles)
 
     def _jobs_by_reach(self) -> Iterator[tuple[Tensor, int]]:
         """Groups of jobs, and the most key tiles that one reaches. In a large call, jobs of like reach go together."""
