@@ -68,7 +68,8 @@ class TiledCall:
         if hidden is not None:
             scores[:, :, : hidden.shape[2]].masked_fill_(hidden, -torch.inf)
 
-        may_be_blind = shift is not None or hidden is not None
+        # Every row sees the tiles that need no mask.
+        may_be_blind = shift is not None or (hidden is not None and hidden.shape[2] == scores.shape[2])
         row_max = scores.amax(2, keepdim=True) if may_be_blind or with_lse or sinks is not None else None
         weights = softmax_in_place(scores)
         blind_rows = lse = sink_weight = None
