@@ -28,4 +28,7 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_finish_backward(con
     char* target = p.grad_query.row(batch_head / p.heads, batch_head % p.heads, row) + column * kElementBytes;
     store_row<Element>(sums, half, p.scale, target, row < p.q_len ? p.head_dim - column : 0);
   }
+  // The sums are spent, so L2 need not write them back. The warp's piece is 16 whole lines.
+  __syncwarp();
+  if (lane() < 16) asm volatile("discard.global.L2 [%0], 128;" ::"l"(piece + 32 * lane()) : "memory");
 }

@@ -35,10 +35,6 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(co
 
   if (blockIdx.x == 0)
     for (int i = threadIdx.x; i < p.counter_count; i += 128) p.counters[i] = 0;
-  if (workspace.query_sums && block < workspace.query_blocks) {
-    float4* sums = reinterpret_cast<float4*>(workspace.query_piece(batch_head, 16 * block, 0));
-    for (int i = threadIdx.x; i < 4 * workspace.query_columns; i += 128) sums[i] = {};
-  }
 
   float delta = 0;
   SoftmaxStats row_stats = {minus_infinity()};
@@ -56,6 +52,11 @@ extern "C" __global__ __launch_bounds__(128) void attnlayers_prepare_backward(co
         delta = fmaf(a.x + r.x, b.x, fmaf(a.y + r.y, b.y, delta));
       }
     }
+  }
+  // After the loads, which would else queue behind these stores.
+  if (workspace.query_sums && block < workspace.query_blocks) {
+    float4* sums = reinterpret_cast<float4*>(workspace.query_piece(batch_head, 16 * block, 0));
+    for (int i = threadIdx.x; i < 4 * workspace.query_columns; i += 128) sums[i] = {};
   }
   delta = quad_sum(delta);
   delta += __shfl_xor_sync(kWholeWarp, delta, 4);
