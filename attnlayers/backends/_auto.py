@@ -8,9 +8,9 @@ from ._base import AttentionCall
 from ._block_sparse import BLOCK_SPARSE
 from ._cutlass import CUTLASS, card_architecture, warn_if_not_installed
 from ._naive import NAIVE
-from ._plans import Plan, Rewritten, plan_for
+from ._plans import Plan, plan_for
 from ._sdpa import Sdpa, holds_scores_on_cpu, mask_tensor_size, needs_mask_tensor
-from ._spec import Spec
+from ._spec import Spec, may_train_on_sdpa
 
 # cuDNN plans for some 80 ms on every length that it has not seen, and `auto` cannot know that a length will return.
 _SDPA = Sdpa(allow_cudnn=False)
@@ -27,10 +27,6 @@ def choose_automatically(spec: Spec, call: AttentionCall) -> tuple[str, Plan]:
             return "sdpa", theirs
         elif not _host_favours_sdpa(spec, call):
             return "cutlass", plan
-        elif _is_capturing() or not torch.backends.cuda.mem_efficient_sdp_enabled():
-            # A graph leaves the host out, and without that kernel torch holds every score. Neither is in a call's
-            # signature, so the next call must ask again.
-            return "cutlass", Rewritten(plan, [])
     elif _skipping_pays_on_cpu(spec, call) if call.query.is_cpu else call._mask.blocks is not None:
         plan = plan_for(BLOCK_SPARSE, spec, call)
         if not isinstance(plan, list):
@@ -52,15 +48,11 @@ def _card_favours_cudnn(spec: Spec, call: AttentionCall) -> bool:
 
 def _host_favours_sdpa(spec: Spec, call: AttentionCall) -> bool:
     """Whether the host limits this training call, so that it counts that SDPA's backward pass runs no Python."""
-    if spec.dtype != torch.float32 or torch.compiler.is_compiling() or not call.requires_grad:
+    if torch.compiler.is_compiling() or not call.requires_grad or not may_train_on_sdpa(spec.dtype):
         return False
     if call.query.numel() * call.key.shape[2] > 2**30 or call.dropout_p or needs_mask_tensor(call):
         return False
     return not isinstance(plan_for(_SDPA, spec, call), list)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _skipping_pays_on_cpu(spec: Spec, call: AttentionCall) -> bool:

@@ -1,4 +1,4 @@
-"""On the CPU, a call whose signature is known goes straight to its plan, as one on a GPU does to its launches."""
+"""A call whose signature is known goes straight to its plan, if that has no launches to go to."""
 
 import operator
 from collections.abc import Sequence
@@ -28,7 +28,8 @@ class Repeated:
 
 def repeated(plan: Plan, call: AttentionCall, tensors: Sequence[Tensor | None]) -> Repeated | None:
     """None unless `tensors` are all of the call's, as they were given."""
-    if not call.query.is_cpu or is_autocast_on("cpu") or call._mask.blocks is not None:
+    kind = call.query.device.type
+    if kind not in ("cpu", "cuda") or is_autocast_on(kind) or call._mask.blocks is not None:  # as in a signature
         return None
     own = call.query, call.key, call.value, call.bias, call.sinks, *call._mask.tensors()
     is_as_given = call._term is None and len(own) == len(tensors) and all(map(operator.is_, own, tensors))

@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._checks import surely
-from .._torch_private import constant_when_compiled
 from ..kernels.bias_levels import row_levels
 from ._base import AttentionCall
 from ._plans import Plan, Planner
 from ._redraw import may_redraw
 from ._repeated import repeated
-from ._spec import Spec
+from ._spec import Spec, is_flash_enabled
 
 _MAX_GRID = 65535  # the CUDA kernels put batch and heads on grid axes of this size
 _ALIGNMENT = 8  # elements; their loads are 16 bytes wide
@@ -117,12 +116,7 @@ def mask_tensor_size(call: AttentionCall) -> int:
 def holds_scores_on_cpu(call: AttentionCall) -> bool:
     """Whether torch takes its math kernel, for a reason that `_run_on_cpu` cannot remove."""
     learns_bias = call.requires_grad and call.bias is not None and call.bias.requires_grad
-    return call.dropout_p > 0 or learns_bias or not _is_flash_enabled()
-
-
-@constant_when_compiled
-def _is_flash_enabled() -> bool:
-    return torch.backends.cuda.flash_sdp_enabled()  # the CPU's kernel obeys it too
+    return call.dropout_p > 0 or learns_bias or not is_flash_enabled()
 
 
 def _hides_later_keys(call: AttentionCall) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from .._torch_private import are_transforms_active, is_in_dual_level, is_watched
+from .._torch_private import are_transforms_active, constant_when_compiled, is_in_dual_level, is_watched
 from ..kernels.operands import VECTORS
 from ..masks._lowered import LoweredMask
 from ._base import AttentionCall
@@ -86,16 +86,29 @@ def placements_of(tensors: Iterable[Any]) -> tuple[Any, ...] | None:
     return tuple(placements)
 
 
+@constant_when_compiled
+def is_flash_enabled() -> bool:
+    return torch.backends.cuda.flash_sdp_enabled()  # the CPU's kernel obeys it too
+
+
+def may_train_on_sdpa(dtype: torch.dtype) -> bool:
+    """Whether `auto` may spare the host that way: a graph leaves it out, and only that kernel is linear in float32."""
+    if dtype != torch.float32 or not torch.is_grad_enabled() or not torch.backends.cuda.mem_efficient_sdp_enabled():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def signature_of(tensors: tuple[Any, ...], mask: LoweredMask, options: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """All that the checks, the spec and the launches read of an unchecked call; None if they may read more."""
-    if is_watched() or (layouts := layouts_of(tensors)) is None:
+    """All that the checks, the spec, `auto` and the launches read of an unchecked call; None if they may read more."""
+    if is_watched() or (layouts := layouts_of(tensors)) is None or layouts[0] is None:
         return None
     kinds = tuple(map(type, options))  # True == 1, but is no scale
     if not _SCALARS.issuperset(kinds):
         return None
     switches: Hashable
-    if layouts[0] and tensors[0].is_cpu:
-        switches = torch.is_autocast_enabled("cpu"), torch.backends.cuda.flash_sdp_enabled()  # the CPU obeys it too
+    if (query := tensors[0]).is_cpu:
+        switches = torch.is_autocast_enabled("cpu"), is_flash_enabled()
     else:
-        switches = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        switches = autocast, may_train_on_sdpa(query.dtype)
     return layouts, options, kinds, mask[:2], mask.blocks and mask.blocks[1:3], torch.is_grad_enabled(), switches

@@ -1,4 +1,4 @@
-"""A CPU call of a known signature skips the checks and the choice, and nothing else."""
+"""A call of a known signature skips the checks and the choice, and nothing else, on backends with no launches too."""
 
 import gc
 import weakref
@@ -45,8 +45,8 @@ def test_a_later_call_uses_its_own_values(backend, kind):
 
 
 @pytest.mark.parametrize("backend", ["auto", "sdpa", "block_sparse"])
-def test_it_is_checked_once_and_no_tensor_is_kept(monkeypatch, backend):
-    tensors, mask = random_inputs("cpu", torch.float32), torch.rand(2, 1, 9, 11) < 0.6
+def test_it_is_checked_once_and_no_tensor_is_kept(monkeypatch, device, backend):
+    tensors, mask = random_inputs(device, torch.float32), torch.rand(2, 1, 9, 11, device=device) < 0.6
     first = attention(**tensors, mask=mask, backend=backend).detach()
     monkeypatch.setattr(functional, "checked_call", None)
     assert torch.equal(attention(**tensors, mask=mask, backend=backend), first)
@@ -56,11 +56,12 @@ def test_it_is_checked_once_and_no_tensor_is_kept(monkeypatch, backend):
     assert [reference() for reference in references] == [None] * 4
 
 
-def test_autocast_counts_after_a_call_without_it():
-    tensors = random_inputs("cpu", torch.float32)
+@pytest.mark.parametrize("backend", ["auto", "sdpa"])
+def test_autocast_counts_after_a_call_without_it(device, backend):
+    tensors = random_inputs(device, torch.float32)
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float32):
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            assert attention(**tensors).dtype == dtype
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            assert attention(**tensors, backend=backend).dtype == dtype
 
 
 def test_auto_chooses_again_without_torchs_fused_kernel():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from contract import assert_within_bounds, build_mask, exact_results, needs_cuda, random_inputs, with_gradients
 from torch import bfloat16, float16, float32
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnlayers
@@ -51,6 +52,12 @@ def test_repeats_read_their_own_tensors_and_masks(q_len, head_dim, dtype, backen
     monkeypatch.setattr("attnlayers.backends._cutlass.Cutlass.plan", None)  # so that planning again would fail
     for parts in 2 * MASKS:
         check(fresh(dtype, q_len, head_dim), parts, backend)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float32])
+def test_sdpas_repeats_read_their_own_tensors_and_masks(dtype):
+    for parts in 2 * MASKS:
+        check(fresh(dtype), parts, "sdpa")
 
 
 @pytest.mark.parametrize("options", [{"scale": 0.3}, {"scale": -0.125}, {"scale": 0.0}, {"softcap": 1.5}], ids=str)
@@ -142,6 +149,8 @@ def test_auto_gives_brief_training_to_sdpa_whatever_ran_before():
         assert not ran_ours() and not ran_ours(Causal())
         assert ran_ours(attnlayers.Window(3, 3)) and ran_ours(dropout_p=0.1)
         assert ran_ours(dtype=bfloat16) and ran_ours(length=2100)
+        with sdpa_kernel(SDPBackend.MATH):
+            assert ran_ours()
 
 
 def test_a_graph_of_brief_training_captures_our_kernels():
@@ -156,6 +165,7 @@ def test_a_graph_of_brief_training_captures_our_kernels():
     graph.replay()
     assert "_Attention" in out.grad_fn.name()
     torch.testing.assert_close(captured, eager, atol=2e-5, rtol=0)
+    assert "_Attention" not in attention(**tensors).grad_fn.name()
 
 
 @pytest.mark.parametrize("backend", ["cutlass", "cutlass_mma"])

@@ -14,7 +14,8 @@ from . import disk_cache
 from .structs import layout_of
 from .toolchain import ToolchainError, find_toolchain
 
-_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ftz=true", "--ptxas-options=-v")
+_SHORT_TYPE_LISTS = "-D_CCCL_META_UNROLL_LIMIT=4"  # at the default of 16, CCCL's type_list.h takes half a second
+_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ftz=true", "--ptxas-options=-v", _SHORT_TYPE_LISTS)
 _log = logging.getLogger("attnlayers")
 
 

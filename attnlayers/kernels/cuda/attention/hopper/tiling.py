@@ -104,7 +104,9 @@ def forward(variant: Variant, size: SizeClass) -> Layout:
     widths = (128, 64, 32) if variant.sparse else (128, 96, 80, 64, 48, 32)
     # What memory is left lets the producers run ahead. With few queries, three stages of narrow tiles or two of wide
     # ones already fill the memory system, and more only lengthen its queues.
-    depths = ((4, 2), (2, 2), (2, 1)) if consumers > 1 else ((3, 1), (2, 1)) if widest == 64 else ((2, 1),)
+    depths = [(4, 2), (2, 2), (2, 1)]
+    if consumers == 1:
+        depths = [(3, 1), (2, 1)] if widest == 64 else [(2, 1)]
     tilings = (
         Tiling(64 * fewer, w, 4 * fewer, *depth)
         for fewer in (consumers, 1)  # the widest queries leave room for only 64 of them
