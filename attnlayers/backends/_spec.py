@@ -92,7 +92,10 @@ def is_flash_enabled() -> bool:
 
 
 def may_train_on_sdpa(dtype: torch.dtype) -> bool:
-    """Whether `auto` may spare the host that way: a graph leaves it out, and only that kernel is linear in float32."""
+    """Whether torch's modes let `auto` give a float32 training call to SDPA, to save host time.
+
+    A captured graph has no host time to save, and without the memory-efficient kernel SDPA holds every score.
+    """
     if dtype != torch.float32 or not torch.is_grad_enabled() or not torch.backends.cuda.mem_efficient_sdp_enabled():
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
