@@ -48,7 +48,7 @@ def _card_favours_cudnn(spec: Spec, call: AttentionCall) -> bool:
 
 def _host_favours_sdpa(spec: Spec, call: AttentionCall) -> bool:
     """Whether the host limits this training call, so that it counts that SDPA's backward pass runs no Python."""
-    if torch.compiler.is_compiling() or not call.requires_grad or not may_train_on_sdpa(spec.dtype):
+    if torch.compiler.is_compiling() or not call.requires_grad or not may_train_on_sdpa(call.query):
         return False
     if call.query.numel() * call.key.shape[2] > 2**30 or call.dropout_p or needs_mask_tensor(call):
         return False

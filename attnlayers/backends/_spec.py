@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from .._torch_private import are_transforms_active, constant_when_compiled, is_in_dual_level, is_watched
 from ..kernels.operands import VECTORS
 from ..masks._lowered import LoweredMask
+from ..masks._modes import is_capturing
 from ._base import AttentionCall
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -91,14 +92,13 @@ def is_flash_enabled() -> bool:
     return torch.backends.cuda.flash_sdp_enabled()  # the CPU's kernel obeys it too
 
 
-def may_train_on_sdpa(dtype: torch.dtype) -> bool:
+def may_train_on_sdpa(query: torch.Tensor) -> bool:
     """Whether torch's modes let `auto` give a float32 training call to SDPA, to save host time.
 
     A captured graph has no host time to save, and without the memory-efficient kernel SDPA holds every score.
     """
-    if dtype != torch.float32 or not torch.is_grad_enabled() or not torch.backends.cuda.mem_efficient_sdp_enabled():
-        return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    is_training = query.dtype == torch.float32 and torch.is_grad_enabled()
+    return is_training and torch.backends.cuda.mem_efficient_sdp_enabled() and not is_capturing(query)
 
 
 def signature_of(tensors: tuple[Any, ...], mask: LoweredMask, options: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -113,5 +113,5 @@ def signature_of(tensors: tuple[Any, ...], mask: LoweredMask, options: tuple[Any
         switches = torch.is_autocast_enabled("cpu"), is_flash_enabled()
     else:
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        switches = autocast, may_train_on_sdpa(query.dtype)
+        switches = autocast, may_train_on_sdpa(query)
     return layouts, options, kinds, mask[:2], mask.blocks and mask.blocks[1:3], torch.is_grad_enabled(), switches
