@@ -103,14 +103,7 @@ struct VectorGradients {
     CUTE_NO_UNROLL for (int piece = own_warp(); piece < HEAD_DIM / kColumns * kQueryBlocks; piece += WARPS) {
       const int query = piece % kQueryBlocks * 16, column = piece / kQueryBlocks * kColumns;
       Fragment<kColumns> grad_query[1] = {};
-      const auto& posted = scratch.from(query);
-      const auto& entries = term.table.from(kTileQ - 16 - query, column);
-#pragma unroll kElementBytes == 2 ? 16 : 1
-      for (int at = 0; at <= kTileK; at += 16) {
-        Operand<16> grad_logits[1];
-        posted.template fetch_block<false>(grad_logits[0], 0, at);
-        add_times(grad_query, grad_logits, entries.from(at));
-      }
+      add_tile_times<false, kTileK + 16>(grad_query, scratch, query, term.table.from(kTileQ - 16 - query, column), 0);
       workspace.add_to_query(grad_query[0], batch_head, first_query + query, ADDS_QUERY * HEAD_DIM + column);
     }
   }

@@ -7,6 +7,8 @@ from ...operands import MOST_PARTS
 from ..common import round_up
 from .variants import SizeClass, Term, Variant, Varies
 
+_TUNED_TILE_Q = 192  # the large tile that the size classes' thresholds were measured with
+
 
 class Tiling(NamedTuple):
     tile_q: int
@@ -44,11 +46,11 @@ def size_class(batch_heads: int, q_len: int, reach: int, is_positional: bool, sm
     if q_len <= 64 or (work_tiles(64) <= sms and work_tiles(64) * reach < 2048 * sms):
         return SizeClass.SMALL  # taller tiles would be half empty, or too few even with the keys shared out
     # With so much work, the ragged edges and the last wave of work tiles count for little.
-    is_large = min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * 192 * sms
+    is_large = min(q_len, reach) >= 1024 and batch_heads * q_len >= 4 * _TUNED_TILE_Q * sms
     if is_large and is_positional:  # a large tile does a score about 15% faster, but more of them are hidden
         is_large = scores_in_tiles(large_tile_q) <= 1.15 * scores_in_tiles(128)
     # A tile of 256 queries does a row a tenth faster than one of 128, and a little slower than one of 192.
-    most_rows = 0.93 * rows_per_sm(192) if is_large else 1.1 * rows_per_sm(128)
+    most_rows = 0.93 * rows_per_sm(_TUNED_TILE_Q) if is_large else 1.1 * rows_per_sm(128)
     if not is_positional and rows_per_sm(256) <= most_rows:
         return SizeClass.EVEN
     return SizeClass.LARGE if is_large else SizeClass.MEDIUM
