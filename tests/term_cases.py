@@ -1,5 +1,7 @@
 """Calls with position terms, as Hypothesis draws them, and their check against the definitions in float64."""
 
+import gc
+
 import strategies
 import torch
 from contract import able_backends, build_mask, random_inputs, upstream_gradients
@@ -132,6 +134,7 @@ def peak_requested(run, device):
     """The GPU's allocator may hand out a block up to 1 MiB too large, depending on what earlier tests left in it."""
     if device == "cpu":
         return peak_bytes(run, [])
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     run()

@@ -1,6 +1,7 @@
 """The error, time and peak memory of a call."""
 
 import dataclasses
+import gc
 import itertools
 import os
 import statistics
@@ -81,6 +82,7 @@ def peak_bytes(run: Callable[[], Any], accelerators: Sequence[torch.device]) -> 
     allocator = torch.get_device_module(accelerators[0])
     if not hasattr(allocator, "reset_peak_memory_stats"):
         return None
+    gc.collect()  # or garbage that is freed during the call would hide as much of its peak
     for device in accelerators:
         allocator.reset_peak_memory_stats(device)
     before = sum(map(allocator.memory_allocated, accelerators))

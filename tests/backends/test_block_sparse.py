@@ -215,6 +215,7 @@ def test_memory_is_linear_in_the_length(device):
         return
     arguments = with_gradients(inputs_for(device, batch=1, heads=1, q_len=length, k_len=length))
     mask = mask & BlockSparse.local_global_random(length, length, device=device)
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     attention(**arguments, mask=mask, backend="block_sparse").sum().backward()

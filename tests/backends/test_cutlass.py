@@ -1,5 +1,6 @@
 """What only the fused kernels can get wrong: persistent blocks, size classes, streams and threads."""
 
+import gc
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -416,6 +417,7 @@ def test_the_output_is_laid_out_like_the_query():
 def test_memory_is_linear_in_length():
     query = torch.randn(1, 2, 50_001, 64, device="cuda", dtype=bfloat16)
     mask = attnlayers.Chunked(64, 3) & Causal() & Padding(torch.tensor([49_000], device="cuda"))
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = attention(query.requires_grad_(), query, query, mask=mask, backend="cutlass")

@@ -1,4 +1,5 @@
 import copy
+import gc
 import time
 from dataclasses import dataclass
 
@@ -100,6 +101,15 @@ def test_memory_is_the_peak_not_the_sum(device, monkeypatch):
     comparison = compare_backends(MultiHeadAttention(8, 2, device=device), torch.randn(1, 3, 8, device=device))
     assert 2**24 <= comparison["scratch"].peak_bytes < 2**25
     assert comparison["naive"].peak_bytes < 2**23
+
+
+def test_garbage_that_is_freed_during_the_call_hides_none_of_its_peak(device):
+    cycle = [torch.empty(2**22, device=device)]
+    cycle.append(cycle)
+    gc.collect()  # now it is too old for the collector's quick rounds
+    accelerators = [] if device == "cpu" else [cycle[0].device]
+    del cycle
+    assert _measure.peak_bytes(lambda: (gc.collect(), torch.empty(2**22, device=device)), accelerators) >= 2**24
 
 
 def test_a_running_profiler_is_left_alone():
