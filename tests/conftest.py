@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 
@@ -31,12 +30,6 @@ os.environ["CUDA_CACHE_DISABLE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
-
-
-def pytest_collection_finish():
-    """Otherwise every full garbage collection walks the million objects that the imports made."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
